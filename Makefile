@@ -1,0 +1,23 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test lint
+
+$(BIN)/python:
+	$(PYTHON) -m venv .venv
+
+# One stamp per extra, so that each target installs only what it needs.
+.venv/%.installed: pyproject.toml | $(BIN)/python
+	$(BIN)/python -m pip install --quiet -e ".[$*]"
+	touch $@
+
+test: .venv/test.installed
+	$(BIN)/python -m pytest -q
+
+# mypy finds packages by folder name, so it is shown the three under their installed names.
+lint: .venv/lint.installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	mkdir -p .mypy_root/ncnnq
+	for package in runtime quant cli; do ln -sfn ../../$$package .mypy_root/ncnnq/$$package; done
+	$(BIN)/mypy -p ncnnq

@@ -1,0 +1,1 @@
+"""The commands. They parse arguments, call quant or runtime, and print."""

@@ -1,0 +1,1 @@
+"""Measuring, deciding, rewriting and comparing."""

@@ -1,0 +1,7 @@
+"""ncnn's layer types. Every module here is imported, which registers its layers."""
+
+import importlib
+import pkgutil
+
+for _module in pkgutil.iter_modules(__path__):
+    importlib.import_module(f"{__name__}.{_module.name}")
