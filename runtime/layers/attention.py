@@ -1,0 +1,167 @@
+"""Attention: MultiHeadAttention, SDPA and RotaryEmbed."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..layer import Array, Float, Int, Layer, Weight, register
+from .products import ROWS, WHOLE, BlockQuantizable, Matrix, SelfScaling, product
+
+
+class Attention(SelfScaling):
+    """Inputs: query, key and value, then the mask, then the cached keys and values.
+
+    With `kv_cache`, the keys and values so far are the second and third output.
+    """
+
+    input_count = (1, 6)
+    output_count = (1, 3)
+    # Key and value may be left out where they repeat the input before them.
+    fewest_sources = 1
+
+    attn_mask = Int(5)
+    scale = Float(6)
+    kv_cache = Int(7)
+
+    @property
+    def source_count(self) -> int:
+        return len(self.inputs) - bool(self.attn_mask) - 2 * bool(self.kv_cache)
+
+    def check(self) -> None:
+        super().check()
+        if not self.fewest_sources <= self.source_count <= 3:
+            raise self.error(f"attn_mask and kv_cache do not fit its {len(self.inputs)} inputs")
+        if len(self.outputs) != (3 if self.kv_cache else 1):
+            raise self.error("it gives three outputs with kv_cache, and one without")
+
+    def attend(self, q: Array, k: Array, v: Array, inputs: Sequence[Array], scale: float) -> Array:
+        """Each of `q`, `k` and `v` is (heads, tokens, features). Query heads may share keys."""
+        heads, tokens, _ = q.shape
+        queries = self.scaled(q.reshape(k.shape[0], -1, q.shape[2]), ROWS)
+        scores = product(queries, self.scaled(k, WHOLE).transposed()).reshape(heads, tokens, -1)
+        scores = scores if scale == 1 else scores * scale
+        if self.attn_mask:
+            scores = scores + np.broadcast_to(inputs[self.source_count], scores.shape)
+        shares = np.exp(scores - scores.max(axis=-1, keepdims=True))
+        shares = shares / shares.sum(axis=-1, keepdims=True)
+        shares = shares.reshape(v.shape[0], -1, shares.shape[2])
+        return product(self.scaled(shares, ROWS), self.scaled(v, WHOLE)).reshape(heads, tokens, -1)
+
+
+@register
+class MultiHeadAttention(Attention, BlockQuantizable):
+    """Weights: `q_weight`, `q_bias`, and the same for `k`, `v` and `out`."""
+
+    embed_dim = Int(0)
+    num_heads = Int(1, 1)
+    weight_data_size = Int(2)
+    kdim = Int(3, follows="embed_dim")
+    vdim = Int(4, follows="embed_dim")
+    scale = Float(6, follows="usual_scale")
+
+    @property
+    def usual_scale(self) -> float:
+        return 1 / math.sqrt(self.embed_dim // self.num_heads)
+
+    @property
+    def qdim(self) -> int:
+        return self.weight_data_size // self.embed_dim
+
+    def check(self) -> None:
+        super().check()
+        if min(self.embed_dim, self.num_heads, self.weight_data_size, self.kdim, self.vdim) < 1:
+            raise self.error("its sizes and its head count must be positive")
+        if self.embed_dim % self.num_heads or self.weight_data_size % self.embed_dim:
+            raise self.error("embed_dim must divide into num_heads, and divide weight_data_size")
+
+    def matrices(self) -> list[Matrix]:
+        return [
+            Matrix("q_weight", (self.embed_dim, self.qdim), ROWS),
+            Matrix("k_weight", (self.embed_dim, self.kdim), ROWS),
+            Matrix("v_weight", (self.embed_dim, self.vdim), ROWS),
+            Matrix("out_weight", (self.qdim, self.embed_dim), WHOLE),
+        ]
+
+    def weight_layout(self) -> list[Weight]:
+        layout = []
+        for matrix in self.matrices():
+            layout += [self.matrix_layout(matrix), Weight(_bias_name(matrix), matrix.shape[:1])]
+        return layout + self.scale_layout()
+
+    def _project(self, x: Array, matrix: Matrix) -> Array:
+        if math.prod(x.shape[:-2]) != 1:
+            raise self.error(f"it takes (tokens, features), but an input is {x.shape}")
+        # Whichever side ncnn's Gemm has on the left gets a scale per row.
+        tokens = self.scaled(x.reshape(-1, x.shape[-1]), WHOLE if matrix.axes == ROWS else ROWS)
+        return product(tokens, self.stored(matrix).transposed()) + self.weights[_bias_name(matrix)]
+
+    def _with_cache(self, x: Array, matrix: Matrix, cached: Array | None) -> Array:
+        """The keys or values of all tokens. The cache is (features, tokens)."""
+        if cached is None or cached.size == 0:
+            return self._project(x, matrix)
+        if self.source_count > 1:
+            # Cross-attention: the other sequence does not grow.
+            return cached.T
+        return np.concatenate([cached.T, self._project(x, matrix)])
+
+    def _heads(self, x: Array) -> Array:
+        return x.reshape(x.shape[0], self.num_heads, -1).swapaxes(0, 1)
+
+    def forward(self, *inputs: Array) -> Sequence[Array]:
+        query, key, value = (inputs[min(index, self.source_count - 1)] for index in range(3))
+        for_query, for_key, for_value, for_output = self.matrices()
+        q = self._project(query, for_query) * self.scale
+        k = self._with_cache(key, for_key, inputs[-2] if self.kv_cache else None)
+        v = self._with_cache(value, for_value, inputs[-1] if self.kv_cache else None)
+        mixed = self.attend(self._heads(q), self._heads(k), self._heads(v), inputs, 1)
+        y = self._project(mixed.swapaxes(0, 1).reshape(-1, self.embed_dim), for_output)
+        return [y, k.T, v.T] if self.kv_cache else [y]
+
+
+def _bias_name(matrix: Matrix) -> str:
+    return matrix.name.replace("weight", "bias")
+
+
+def _with_heads(x: Array) -> Array:
+    return np.expand_dims(x, 0) if x.ndim == 2 else x
+
+
+@register
+class SDPA(Attention):
+    """Scaled dot-product attention. A `scale` of 0 means 1 / sqrt(features)."""
+
+    fewest_sources = 3
+
+    def forward(self, *inputs: Array) -> Sequence[Array]:
+        q, k, v = map(_with_heads, inputs[:3])
+        if self.kv_cache and inputs[-2].size:
+            k = np.concatenate([_with_heads(inputs[-2]), k], axis=1)
+            v = np.concatenate([_with_heads(inputs[-1]), v], axis=1)
+        if (q.ndim, k.ndim, v.ndim) != (3, 3, 3) or q.shape[0] % k.shape[0]:
+            raise self.error(f"its queries {q.shape} do not fit its keys {k.shape}")
+        y = self.attend(q, k, v, inputs, self.scale or 1 / math.sqrt(q.shape[2]))
+        return [y, k, v] if self.kv_cache else [y]
+
+
+@register
+class RotaryEmbed(Layer):
+    """Inputs: (heads, tokens, features), and the cosines and sines of each token's angles."""
+
+    input_count = (3, 3)
+    traced = True
+
+    interleaved = Int(0)
+
+    def forward(self, *inputs: Array) -> Array:
+        x = inputs[0]
+        tokens, half = x.shape[-2], x.shape[-1] // 2
+        cos, sin = (table.reshape(table.shape[-2:])[:tokens, :half] for table in inputs[1:])
+        if self.interleaved:
+            first, second = x[..., ::2], x[..., 1::2]
+        else:
+            first, second = x[..., :half], x[..., half:]
+        turned = [first * cos - second * sin, first * sin + second * cos]
+        if self.interleaved:
+            turned = [np.expand_dims(part, -1) for part in turned]
+        return np.concatenate(turned, axis=-1).reshape(x.shape)

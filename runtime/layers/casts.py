@@ -1,0 +1,114 @@
+"""Layers that change a blob's number type: Quantize, Dequantize, Requantize and Cast."""
+
+from enum import IntEnum
+
+import numpy as np
+
+from ..activations import FUSED
+from ..layer import Array, Floats, Int, Layer, Weight, register
+from ..primitives import multiply_add, quantize
+from .weighted import per_channel
+
+
+def whole_numbers(x: Array) -> Array:
+    """A blob that ncnn reads as int32.
+
+    Here an input holds the numbers themselves, while a MemoryData holds their bits. The two cannot
+    be confused: as floats, the bits of small integers are subnormal or NaN.
+    """
+    bits = x.astype(np.float32).view(np.int32)
+    return np.where((bits > -(2**23)) & (bits < 2**23), bits, x.astype(np.int64))
+
+
+class Rescaling(Layer):
+    def spread(self, name: str, x: Array) -> Array:
+        """A weight of one value, or one per channel. On a vector ncnn uses the first value only."""
+        values = self.weights.get(name, np.zeros(1, np.float32))
+        return per_channel(values[: x.shape[0] if x.ndim > 1 else 1], x.ndim)
+
+    def dequantized(self, x: Array, scale_name: str) -> Array:
+        return multiply_add(whole_numbers(x), self.spread(scale_name, x), self.spread("bias", x))
+
+
+def _optional_bias(size: int) -> list[Weight]:
+    return [Weight("bias", (size,))] if size else []
+
+
+@register
+class Quantize(Rescaling):
+    traced = True
+
+    scale_data_size = Int(0, 1)
+
+    def weight_layout(self) -> list[Weight]:
+        return [Weight("scale", (self.scale_data_size,))]
+
+    def forward(self, *inputs: Array) -> Array:
+        return quantize(inputs[0], self.spread("scale", inputs[0]))
+
+
+@register
+class Dequantize(Rescaling):
+    scale_data_size = Int(0, 1)
+    bias_data_size = Int(1)
+
+    def weight_layout(self) -> list[Weight]:
+        return [Weight("scale", (self.scale_data_size,)), *_optional_bias(self.bias_data_size)]
+
+    def forward(self, *inputs: Array) -> Array:
+        return self.dequantized(inputs[0], "scale")
+
+
+@register
+class Requantize(Rescaling):
+    scale_in_data_size = Int(0, 1)
+    scale_out_data_size = Int(1, 1)
+    bias_data_size = Int(2)
+    activation_type = Int(3)
+    activation_params = Floats(4)
+
+    def check(self) -> None:
+        fused = FUSED.get(self.activation_type)
+        if fused is None or len(self.activation_params) < fused[1]:
+            raise self.error(f"activation_type {self.activation_type} is unknown or incomplete")
+
+    def weight_layout(self) -> list[Weight]:
+        return [
+            Weight("scale_in", (self.scale_in_data_size,)),
+            Weight("scale_out", (self.scale_out_data_size,)),
+            *_optional_bias(self.bias_data_size),
+        ]
+
+    def forward(self, *inputs: Array) -> Array:
+        formula, count = FUSED[self.activation_type]
+        y = formula(self.dequantized(inputs[0], "scale_in"), *self.activation_params[:count])
+        return quantize(y, self.spread("scale_out", y))
+
+
+class NumberType(IntEnum):
+    FLOAT32 = 1
+    FLOAT16 = 2
+    INT8 = 3
+    BFLOAT16 = 4
+
+
+@register
+class Cast(Layer):
+    """A 16-bit blob is held here as the float32 of the same value."""
+
+    type_from = Int(0)
+    type_to = Int(1)
+
+    def forward(self, *inputs: Array) -> Array:
+        x = inputs[0]
+        if self.type_from == self.type_to:
+            return x
+        match self.type_from, self.type_to:
+            case _, NumberType.FLOAT32:
+                return x.astype(np.float32)
+            case NumberType.FLOAT32, NumberType.FLOAT16:
+                return x.astype(np.float16).astype(np.float32)
+            case NumberType.FLOAT32, NumberType.BFLOAT16:
+                # ncnn truncates rather than rounds.
+                return (x.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
+        raise self.error(f"ncnn cannot cast from type {self.type_from} to type {self.type_to}")

@@ -1,0 +1,150 @@
+"""What Gemm, attention and recurrent layers share: products that scale their inputs as they run.
+
+These layers need no calibration. Their weights carry stored scales, and each blob gets the scale
+that maps its own peak to 127.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from ..layer import Array, Int, Layer, Shape, Weight
+from ..primitives import INT8_MAX, matmul, quantize
+
+ROWS = (-1,)
+WHOLE = (-2, -1)
+# Below this a peak counts as zero, so that its scale stays finite.
+_SMALLEST_PEAK = 1e-30
+
+
+def peak_scales(x: Array, axes: Shape) -> Array:
+    """The scales that map the peak over `axes` to 127, shaped to broadcast against `x`."""
+    peak = np.abs(x).max(axis=axes, keepdims=True)
+    return INT8_MAX / np.where(peak > _SMALLEST_PEAK, peak, np.float32(INT8_MAX))
+
+
+class Operand(NamedTuple):
+    """A stack of matrices: float, or int8 with scales that broadcast against it."""
+
+    values: Array
+    scales: Array | None = None
+
+    def transposed(self) -> "Operand":
+        scales = None if self.scales is None else self.scales.swapaxes(-1, -2)
+        return Operand(self.values.swapaxes(-1, -2), scales)
+
+    def part(self, index: int) -> "Operand":
+        return Operand(self.values[index], None if self.scales is None else self.scales[index])
+
+
+def product(a: Operand, b: Operand) -> Array:
+    """`a @ b` in float32. Scales must be constant along the axis that is summed."""
+    sums = matmul(a.values, b.values)
+    if a.scales is None or b.scales is None:
+        return sums
+    return sums.astype(np.float32) * (1.0 / (a.scales * b.scales))
+
+
+class Matrix(NamedTuple):
+    """A stored matrix. As int8 it has one scale over `axes`, in the weight `NAME_scales`."""
+
+    name: str
+    shape: Shape
+    axes: Shape
+
+    @property
+    def weight(self) -> Weight:
+        return Weight(self.name, self.shape, tagged=True)
+
+    @property
+    def scales(self) -> Weight:
+        rank = len(self.shape)
+        sizes = (1 if axis - rank in self.axes else size for axis, size in enumerate(self.shape))
+        return Weight(f"{self.name}_scales", tuple(sizes))
+
+
+class SelfScaling(Layer):
+    """A layer whose int8 form is made from its weights alone."""
+
+    traced = True
+
+    # Recurrent layers have it under another key.
+    int8_scale_term = Int(18)
+
+    @property
+    def is_int8(self) -> bool:
+        return self.int8_scale_term != 0
+
+    def matrices(self) -> list[Matrix]:
+        """The weights that the int8 form holds as int8, in the order of their scales."""
+        return []
+
+    def scale_layout(self) -> list[Weight]:
+        return [matrix.scales for matrix in self.matrices()] if self.is_int8 else []
+
+    def stored(self, matrix: Matrix) -> Operand:
+        values = self.weights[matrix.name]
+        if self.is_int8 != (values.dtype == np.int8):
+            raise self.error(f"int8_scale_term and the type of its {matrix.name} disagree")
+        return Operand(values, self.weights[matrix.scales.name] if self.is_int8 else None)
+
+    def scaled(self, x: Array, axes: Shape) -> Operand:
+        """A blob as an operand. The int8 form gives it one scale over `axes`."""
+        if x.dtype == np.int8:
+            raise self.error("it takes float inputs, not int8")
+        if not self.is_int8:
+            return Operand(x)
+        scales = peak_scales(x, axes)
+        return Operand(quantize(x, scales), scales)
+
+
+class BlockQuantizable(SelfScaling):
+    """A layer that ncnn can also store with 4, 6 or 8-bit weights, which it runs in float.
+
+    `int8_scale_term` is then three digits: the bits, whether each input has a factor, and whether
+    a scale covers 32, 64 or 128 weights.
+    """
+
+    @property
+    def is_blocked(self) -> bool:
+        return self.int8_scale_term >= 400
+
+    @property
+    def is_int8(self) -> bool:
+        return self.int8_scale_term != 0 and not self.is_blocked
+
+    def _block_format(self) -> tuple[int, int, int]:
+        term = self.int8_scale_term
+        return term // 100, term // 10 % 10, 32 << term % 10
+
+    def check(self) -> None:
+        bits, factors, block = self._block_format()
+        known = bits in (4, 6, 8) and factors <= 1 and block <= 128
+        if self.int8_scale_term in (4, 5, 6) or (self.is_blocked and not known):
+            raise self.error(f"unknown int8_scale_term {self.int8_scale_term}")
+
+    def matrix_layout(self, matrix: Matrix) -> Weight:
+        if not self.is_blocked:
+            return matrix.weight
+        rows, columns = matrix.shape
+        return Weight(matrix.name, (rows, -(-columns * self._block_format()[0] // 8)), tagged=True)
+
+    def scale_layout(self) -> list[Weight]:
+        if not self.is_blocked:
+            return super().scale_layout()
+        _, factors, block = self._block_format()
+        matrices = self.matrices()
+        scales = [Weight(m.scales.name, (m.shape[0], -(-m.shape[1] // block))) for m in matrices]
+        return scales + [Weight(f"{m.name}_factors", m.shape[1:]) for m in matrices if factors]
+
+    def stored(self, matrix: Matrix) -> Operand:
+        if not self.is_blocked:
+            return super().stored(matrix)
+        bits, factors, block = self._block_format()
+        rows, columns = matrix.shape
+        packed = self.weights[matrix.name].astype(np.uint8)
+        digits = np.unpackbits(packed, axis=1, count=columns * bits, bitorder="little")
+        place_values = np.array([*(1 << np.arange(bits - 1)), -(1 << bits - 1)], np.float32)
+        values = digits.reshape(rows, columns, bits) @ place_values
+        values /= np.repeat(self.weights[matrix.scales.name], block, axis=1)[:, :columns]
+        return Operand(values * self.weights[f"{matrix.name}_factors"] if factors else values)
