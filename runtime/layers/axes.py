@@ -1,0 +1,62 @@
+"""ncnn's names for the axes of a blob, and the shape checks that layers share."""
+
+from ..layer import Array, Layer, Shape
+
+# The letters of each rank's axes, outermost first.
+AXIS_LETTERS = {1: "w", 2: "hw", 3: "chw", 4: "cdhw"}
+MAX_RANK = 4
+# As a size or an index, this means "not given".
+UNSET = -233
+
+
+def named_sizes(shape: Shape) -> dict[str, int]:
+    """The sizes c, d, h and w. An axis that the blob lacks has size 1."""
+    return dict.fromkeys("cdhw", 1) | dict(zip(AXIS_LETTERS[len(shape)], shape, strict=True))
+
+
+def positive_axis(layer: Layer, axis: int, shape: Shape) -> int:
+    if not -len(shape) <= axis < len(shape):
+        raise layer.error(f"its input {shape} has no axis {axis}")
+    return axis % len(shape)
+
+
+def span(x: Array, axis: int, start: int, stop: int) -> Array:
+    """The part of `x` from `start` to `stop` along one axis."""
+    return x[(*[slice(None)] * axis, slice(start, stop))]
+
+
+def with_channels(x: Array) -> Array:
+    """`x` as ncnn's per-channel loops see it: a vector or a matrix is a single channel."""
+    return x if x.ndim > 2 else x.reshape(1, -1, x.shape[-1])
+
+
+def as_image(layer: Layer, x: Array) -> Array:
+    """`x` as (c, h, w), for a layer that knows no depth axis."""
+    if x.ndim == MAX_RANK:
+        raise layer.error(f"it takes (c, h, w), but its input is {x.shape}")
+    return with_channels(x)
+
+
+def along_channels(layer: Layer, values: Array, x: Array) -> Array:
+    """One value for each index of the first axis of `x`, shaped to broadcast against it."""
+    if values.size != len(x):
+        raise layer.error(f"it has values for {values.shape} channels, but its input is {x.shape}")
+    return values.reshape(-1, *[1] * (x.ndim - 1))
+
+
+def require_positive(layer: Layer, *names: str) -> None:
+    for name in names:
+        if getattr(layer, name) < 1:
+            raise layer.error(f"{name} must be positive, not {getattr(layer, name)}")
+
+
+def require_choice(layer: Layer, name: str, count: int, first: int = 0) -> None:
+    """The parameter picks one of `count` cases, numbered from `first`."""
+    if not first <= getattr(layer, name) < first + count:
+        raise layer.error(f"unknown {name} {getattr(layer, name)}")
+
+
+def require_inputs(layer: Layer, count: int) -> None:
+    """For layers whose parameters decide how many blobs they read."""
+    if len(layer.inputs) < count:
+        raise layer.error(f"it has {len(layer.inputs)} inputs, but its parameters need {count}")

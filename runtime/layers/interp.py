@@ -1,0 +1,106 @@
+"""Resizing a blob's height and width."""
+
+import operator
+from functools import reduce
+
+import numpy as np
+
+from ..layer import Array, Float, Int, Layer, Text, register
+from .axes import as_image, named_sizes, require_choice, require_inputs
+from .expression import check_expression, evaluate_expression
+
+
+def linear_taps(fraction: Array) -> dict[int, Array]:
+    """The weight of each neighbour, by its offset from the pixel before the sampled point."""
+    return {0: 1 - fraction, 1: fraction}
+
+
+def cubic_taps(fraction: Array) -> dict[int, Array]:
+    """Like `linear_taps`, for Keys' kernel with a = -0.75."""
+    rest = 1 - fraction
+    return {
+        -1: -0.75 * fraction * rest**2,
+        0: (1.25 * fraction - 2.25) * fraction**2 + 1,
+        1: (1.25 * rest - 2.25) * rest**2 + 1,
+        2: -0.75 * rest * fraction**2,
+    }
+
+
+@register
+class Interp(Layer):
+    NEAREST, BILINEAR, BICUBIC = 1, 2, 3
+
+    input_count = (1, None)
+    traced = True
+
+    resize_type = Int(0)
+    height_scale = Float(1, 1.0)
+    width_scale = Float(2, 1.0)
+    output_height = Int(3)
+    output_width = Int(4)
+    dynamic_target_size = Int(5)
+    align_corner = Int(6)
+    size_expr = Text(9)
+
+    def check(self) -> None:
+        require_choice(self, "resize_type", 4)
+        if self.size_expr:
+            if check_expression(self, self.size_expr) not in (1, 2):
+                raise self.error(
+                    f"size_expr {self.size_expr} must give a width, or it and a height"
+                )
+        elif self.dynamic_target_size:
+            require_inputs(self, 2)
+
+    def forward(self, *inputs: Array) -> Array:
+        x = inputs[0]
+        height, width = self._target(inputs)
+        if width < 1 or (height < 1 and x.ndim != 2):
+            raise self.error(f"it would resize {x.shape} to {(height, width)}")
+        if x.ndim == 1:
+            return np.broadcast_to(x.reshape(-1, 1, 1), (len(x), height, width))
+        if x.ndim == 2:
+            return x if width == x.shape[1] else self._resize(x, 1, width, is_width=True)
+        if as_image(self, x).shape[1:] == (height, width):
+            return x
+        return self._resize(self._resize(x, 2, width, is_width=True), 1, height, is_width=False)
+
+    def _target(self, inputs: tuple[Array, ...]) -> tuple[int, int]:
+        x = inputs[0]
+        if self.size_expr:
+            sizes = evaluate_expression(self, self.size_expr, [blob.shape for blob in inputs])
+            return sizes[1] if len(sizes) > 1 else named_sizes(x.shape)["h"], sizes[0]
+        if self.dynamic_target_size:
+            reference = named_sizes(inputs[1].shape)
+            return reference["h"], reference["w"]
+        if self.output_height and self.output_width:
+            return self.output_height, self.output_width
+        height, width = x.shape[-2:] if x.ndim > 1 else (1, 1)
+        return int(np.float32(height) * self.height_scale), int(
+            np.float32(width) * self.width_scale
+        )
+
+    def _resize(self, x: Array, axis: int, count: int, *, is_width: bool) -> Array:
+        size = x.shape[axis]
+        if self.resize_type == self.NEAREST:
+            stated = self.output_width if is_width else self.output_height
+            scale = self.width_scale if is_width else self.height_scale
+            step = np.float32(size) / count if stated or self.size_expr else 1 / np.float32(scale)
+            sources = (np.arange(count, dtype=np.float32) * step).astype(np.intp)
+            return np.take(x, np.minimum(sources, size - 1), axis=axis)
+        if self.resize_type not in (self.BILINEAR, self.BICUBIC):
+            raise self.error("it has no resize_type")
+        if size == count:
+            return x
+        if self.align_corner:
+            points = np.arange(count) * ((size - 1) / max(count - 1, 1))
+        else:
+            points = (np.arange(count) + 0.5) * (size / count) - 0.5
+        before, fraction = np.divmod(points.astype(np.float32), 1)
+        taps = (linear_taps if self.resize_type == self.BILINEAR else cubic_taps)(fraction)
+        terms = [
+            np.take(x, np.clip(before.astype(np.intp) + offset, 0, size - 1), axis=axis)
+            * weights.reshape(-1, *[1] * (x.ndim - 1 - axis))
+            for offset, weights in taps.items()
+        ]
+        return reduce(operator.add, terms)
