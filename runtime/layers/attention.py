@@ -35,6 +35,9 @@ class Attention(SelfScaling):
         if len(self.outputs) != (3 if self.kv_cache else 1):
             raise self.error("it gives three outputs with kv_cache, and one without")
 
+    def caches(self, inputs: Sequence[Array]) -> Sequence[Array | None]:
+        return inputs[-2:] if self.kv_cache else (None, None)
+
     def attend(self, q: Array, k: Array, v: Array, inputs: Sequence[Array], scale: float) -> Array:
         """Each of `q`, `k` and `v` is (heads, tokens, features). Query heads may share keys."""
         heads, tokens, _ = q.shape
@@ -96,27 +99,22 @@ class MultiHeadAttention(Attention, BlockQuantizable):
         tokens = self.scaled(x.reshape(-1, x.shape[-1]), WHOLE if matrix.axes == ROWS else ROWS)
         return product(tokens, self.stored(matrix).transposed()) + self.weights[_bias_name(matrix)]
 
-    def _with_cache(self, x: Array, matrix: Matrix, cached: Array | None) -> Array:
-        """The keys or values of all tokens. The cache is (features, tokens)."""
-        if cached is None or cached.size == 0:
-            return self._project(x, matrix)
-        if self.source_count > 1:
+    def _heads(self, x: Array, matrix: Matrix, cached: Array | None = None) -> Array:
+        """The projection of `x` as (heads, tokens, features), after the `cached` tokens."""
+        if cached is not None and cached.size and self.source_count > 1:
             # Cross-attention: the other sequence does not grow.
-            return cached.T
-        return np.concatenate([cached.T, self._project(x, matrix)])
-
-    def _heads(self, x: Array) -> Array:
-        return x.reshape(x.shape[0], self.num_heads, -1).swapaxes(0, 1)
+            return cached
+        y = self._project(x, matrix)
+        return _after(cached, y.reshape(y.shape[0], self.num_heads, -1).swapaxes(0, 1))
 
     def forward(self, *inputs: Array) -> Sequence[Array]:
         query, key, value = (inputs[min(index, self.source_count - 1)] for index in range(3))
         for_query, for_key, for_value, for_output = self.matrices()
-        q = self._project(query, for_query) * self.scale
-        k = self._with_cache(key, for_key, inputs[-2] if self.kv_cache else None)
-        v = self._with_cache(value, for_value, inputs[-1] if self.kv_cache else None)
-        mixed = self.attend(self._heads(q), self._heads(k), self._heads(v), inputs, 1)
+        cached_keys, cached_values = self.caches(inputs)
+        k, v = self._heads(key, for_key, cached_keys), self._heads(value, for_value, cached_values)
+        mixed = self.attend(self._heads(query, for_query) * self.scale, k, v, inputs, 1)
         y = self._project(mixed.swapaxes(0, 1).reshape(-1, self.embed_dim), for_output)
-        return [y, k.T, v.T] if self.kv_cache else [y]
+        return [y, k, v] if self.kv_cache else [y]
 
 
 def _bias_name(matrix: Matrix) -> str:
@@ -127,6 +125,12 @@ def _with_heads(x: Array) -> Array:
     return np.expand_dims(x, 0) if x.ndim == 2 else x
 
 
+def _after(cached: Array | None, x: Array) -> Array:
+    if cached is None or not cached.size:
+        return x
+    return np.concatenate([_with_heads(cached), x], axis=1)
+
+
 @register
 class SDPA(Attention):
     """Scaled dot-product attention. A `scale` of 0 means 1 / sqrt(features)."""
@@ -135,9 +139,7 @@ class SDPA(Attention):
 
     def forward(self, *inputs: Array) -> Sequence[Array]:
         q, k, v = map(_with_heads, inputs[:3])
-        if self.kv_cache and inputs[-2].size:
-            k = np.concatenate([_with_heads(inputs[-2]), k], axis=1)
-            v = np.concatenate([_with_heads(inputs[-1]), v], axis=1)
+        k, v = map(_after, self.caches(inputs), (k, v))
         if (q.ndim, k.ndim, v.ndim) != (3, 3, 3) or q.shape[0] % k.shape[0]:
             raise self.error(f"its queries {q.shape} do not fit its keys {k.shape}")
         y = self.attend(q, k, v, inputs, self.scale or 1 / math.sqrt(q.shape[2]))
@@ -156,12 +158,18 @@ class RotaryEmbed(Layer):
     def forward(self, *inputs: Array) -> Array:
         x = inputs[0]
         tokens, half = x.shape[-2], x.shape[-1] // 2
-        cos, sin = (table.reshape(table.shape[-2:])[:tokens, :half] for table in inputs[1:])
+        cos, sin = (table.reshape(table.shape[-2:])[:tokens] for table in inputs[1:])
         if self.interleaved:
             first, second = x[..., ::2], x[..., 1::2]
         else:
             first, second = x[..., :half], x[..., half:]
-        turned = [first * cos - second * sin, first * sin + second * cos]
+        # Tables as wide as the input have angles of their own for its second half.
+        own = not self.interleaved and cos.shape[1] == x.shape[-1]
+        low, high = slice(half), slice(half, None) if own else slice(half)
+        turned = [
+            first * cos[:, low] - second * sin[:, low],
+            first * sin[:, high] + second * cos[:, high],
+        ]
         if self.interleaved:
             turned = [np.expand_dims(part, -1) for part in turned]
         return np.concatenate(turned, axis=-1).reshape(x.shape)

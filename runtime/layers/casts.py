@@ -109,6 +109,6 @@ class Cast(Layer):
             case NumberType.FLOAT32, NumberType.FLOAT16:
                 return x.astype(np.float16).astype(np.float32)
             case NumberType.FLOAT32, NumberType.BFLOAT16:
-                # ncnn truncates rather than rounds.
-                return (x.astype(np.float32).view(np.uint32) & 0xFFFF0000).view(np.float32)
+                bits = x.astype(np.float32).view(np.uint32)
+                return ((bits + 0x8000) & 0xFFFF0000).view(np.float32)
         raise self.error(f"ncnn cannot cast from type {self.type_from} to type {self.type_to}")

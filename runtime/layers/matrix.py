@@ -158,10 +158,10 @@ class Einsum(Layer):
         text = "".join(chr(code % 256) for code in self.equation)
         if text == "ii":
             return [text], ""
-        match = re.fullmatch(r"([i-x,]+)->([i-l]{1,4})", text)
-        if not match or not set(output := "ijkl"[: len(match[2])]) <= set(match[1]):
+        match = re.fullmatch(r"([i-x,]+)->(i|ij|ijk|ijkl)", text)
+        if not match or not set(match[2]) <= set(match[1]):
             raise self.error(f"ncnn cannot run the equation {text!r}")
-        return match[1].split(","), output
+        return match[1].split(","), match[2]
 
     def check(self) -> None:
         if (count := len(self._subscripts()[0])) != len(self.inputs):

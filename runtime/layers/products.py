@@ -4,6 +4,7 @@ These layers need no calibration. Their weights carry stored scales, and each bl
 that maps its own peak to 127.
 """
 
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -99,10 +100,10 @@ class SelfScaling(Layer):
 
 
 class BlockQuantizable(SelfScaling):
-    """A layer that ncnn can also store with 4, 6 or 8-bit weights, which it runs in float.
+    """A layer that ncnn can also store with 4, 6 or 8-bit weights in blocks, for language models.
 
     `int8_scale_term` is then three digits: the bits, whether each input has a factor, and whether
-    a scale covers 32, 64 or 128 weights.
+    a scale covers 32, 64 or 128 weights. That form is read and written, but not run.
     """
 
     @property
@@ -127,7 +128,9 @@ class BlockQuantizable(SelfScaling):
         if not self.is_blocked:
             return matrix.weight
         rows, columns = matrix.shape
-        return Weight(matrix.name, (rows, -(-columns * self._block_format()[0] // 8)), tagged=True)
+        size = rows * math.ceil(columns * self._block_format()[0] / 8)
+        # Bare bytes, which pass through unchanged as if they were floats.
+        return Weight(matrix.name, (math.ceil(size / 4),))
 
     def scale_layout(self) -> list[Weight]:
         if not self.is_blocked:
@@ -138,13 +141,6 @@ class BlockQuantizable(SelfScaling):
         return scales + [Weight(f"{m.name}_factors", m.shape[1:]) for m in matrices if factors]
 
     def stored(self, matrix: Matrix) -> Operand:
-        if not self.is_blocked:
-            return super().stored(matrix)
-        bits, factors, block = self._block_format()
-        rows, columns = matrix.shape
-        packed = self.weights[matrix.name].astype(np.uint8)
-        digits = np.unpackbits(packed, axis=1, count=columns * bits, bitorder="little")
-        place_values = np.array([*(1 << np.arange(bits - 1)), -(1 << bits - 1)], np.float32)
-        values = digits.reshape(rows, columns, bits) @ place_values
-        values /= np.repeat(self.weights[matrix.scales.name], block, axis=1)[:, :columns]
-        return Operand(values * self.weights[f"{matrix.name}_factors"] if factors else values)
+        if self.is_blocked:
+            raise self.error("block-quantized weights can be read and written, but not run")
+        return super().stored(matrix)
