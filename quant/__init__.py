@@ -1,1 +1,42 @@
 """Measuring, deciding, rewriting and comparing."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .auto import quantize
+    from .calibration import calibrate
+    from .comparison import compare
+    from .plan import Plan
+    from .samples import Samples, open_samples
+    from .table import read_table, write_table
+
+__all__ = [
+    "Plan",
+    "Samples",
+    "calibrate",
+    "compare",
+    "open_samples",
+    "quantize",
+    "read_table",
+    "write_table",
+]
+
+# Loaded on first use, so that each command imports only what it runs. No module may share a name
+# with an export: importing it would replace the function.
+_MODULES = {
+    "Plan": "plan",
+    "Samples": "samples",
+    "calibrate": "calibration",
+    "compare": "comparison",
+    "open_samples": "samples",
+    "quantize": "auto",
+    "read_table": "table",
+    "write_table": "table",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f".{_MODULES[name]}", __name__), name)

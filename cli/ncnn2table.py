@@ -1,0 +1,149 @@
+"""The drop-in `ncnn2table`."""
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ..quant.calibration import METHODS, calibrate
+from ..quant.parallel import thread_count
+from ..quant.plan import FloatLayer, Plan
+from ..quant.table import holds_table, table_layers, write_table
+from ..runtime.errors import DataError
+from ..runtime.files import check_outputs
+from ..runtime.formats import read_ncnn
+from ..runtime.preprocess import choose
+from ..runtime.primitives import INT8_MAX
+from .app import make_app, progress_bars
+from .arguments import InBin, InParam, check_suffixes
+from .options import PARSERS, InputOptions, parse_number
+
+_PER_INPUT_KEYS = ("preset", *PARSERS)
+_KEYS = (*_PER_INPUT_KEYS, "thread", "method", "type")
+
+
+def ncnn2table(
+    in_param: InParam,
+    in_bin: InBin,
+    arguments: Annotated[list[str], typer.Argument(metavar="[LIST,...] OUT_TABLE [KEY=VALUE]...")],
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Go on without the files that cannot be read.")
+    ] = False,
+) -> None:
+    """Measure a model on sample inputs, and write the table of scales for ncnn2int8.
+
+    LIST is a list file, a folder, a .npy, a .npz or `zeros`, one for each input. Without it, only
+    the layers that need no data get scales. With several inputs, give each its value: [..],[..].
+
+    \b
+    shape=[224,224,3]   w,h,c; by default the model's own. 0 keeps the aspect ratio
+    mean=[104,117,123]  subtracted from pixels of 0 to 255
+    norm=[1,1,1]        multiplied in after the mean
+    pixel=RGB           or BGR, GRAY, RGBA, BGRA, RAW
+    resize=stretch      or letterbox (pad_value=, align=, stride=), crop (crop_fraction=)
+    preset=imagenet     or caffe, yolo, ppocr, ppocr-det: usual values for the keys above
+    method=auto         or kl, aciq, eq, minmax, percentile, mse
+    thread=8            by default one per core
+    type=0              0 for images and 1 for .npy, which their suffix already tells
+    """
+    paths, settings = _split_arguments(arguments)
+    if len(paths) not in (1, 2):
+        raise DataError(
+            f"expected [LIST,...] OUT_TABLE before the KEY=VALUE arguments, not: {' '.join(paths)}"
+        )
+    table = Path(paths.pop())
+    sources = _split_lists(paths[0]) if paths else []
+    method = choose("method", settings.get("method", "auto"), METHODS)
+    choose("type", settings.get("type", "0"), ("0", "1"))
+    threads = thread_count(parse_number("thread", settings.get("thread", "0"), int))
+    check_suffixes({"OUT_TABLE": table})
+    check_outputs([table], [in_param, in_bin, *sources])
+    if table.is_file() and not holds_table(table):
+        raise DataError(
+            f"{table} is in the place of OUT_TABLE, but it exists and is not a table. "
+            "Are the arguments in order? See --help."
+        )
+    graph = read_ncnn(in_param, in_bin)
+    table_layers(graph)
+    samples = None
+    if sources:
+        per_input = {
+            key: _split_values(key, settings[key]) for key in _PER_INPUT_KEYS if key in settings
+        }
+        options = InputOptions(**per_input, threads=threads, skip_bad=skip_bad)
+        samples = options.open_samples(graph, sources)
+        check_outputs([table], samples.files)
+    with progress_bars() as progress:
+        plan = calibrate(graph, samples, method=method, threads=threads, progress=progress)
+    if not sources and not plan.int8_layers:
+        raise DataError("no layer of this model gets scales without data: give a LIST of images")
+    write_table(graph, plan, table)
+    typer.echo("\n".join(summary(plan)))
+    typer.echo(f"wrote {table}: {len(plan.int8_layers)} of {len(plan.layers)} layers, by {method}")
+
+
+def _split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
+    """The paths, and the values by key."""
+    paths: list[str] = []
+    settings: dict[str, str] = {}
+    key = None
+    for word in arguments:
+        name, equals, value = word.partition("=")
+        # The shell splits mean=[1, 2, 3] at its spaces.
+        if key and not equals and (_is_unfinished(settings[key]) or word.startswith(",")):
+            settings[key] += f" {word}"
+        elif equals and name.isidentifier() and (key or name in _KEYS or not Path(word).exists()):
+            key = choose("a key", name.replace("threads", "thread"), _KEYS)
+            if key in settings:
+                raise DataError(f"{key}= is given twice")
+            settings[key] = value
+        elif key:
+            raise DataError(f"expected KEY=VALUE, not {word!r}")
+        else:
+            paths.append(word)
+    return paths, settings
+
+
+def _is_unfinished(value: str) -> bool:
+    return value.count("[") > value.count("]") or value.endswith(",") or not value
+
+
+def _split_lists(text: str) -> list[str]:
+    """Paths between commas, of which each may hold commas itself."""
+    parts, paths = text.split(","), []
+    while parts:
+        existing = (n for n in range(len(parts), 1, -1) if Path(",".join(parts[:n])).exists())
+        count = next(existing, 1)
+        paths.append(",".join(parts[:count]))
+        del parts[:count]
+    return [path for path in paths if path]
+
+
+def _split_values(key: str, text: str) -> list[str]:
+    """A key's value for each input."""
+    if key in ("shape", "mean", "norm"):
+        return re.split(r"(?<=\])\s*,?\s*(?=\[)", text.strip(", "))
+    return text.strip(", ").split(",")
+
+
+def summary(plan: Plan) -> list[str]:
+    width = min(max(map(len, ["layer", *plan.layers])), 48)
+    lines = [f"{'layer':<{width}} {'max':>11} {'threshold':>11} {'scale':>11} {'clipped':>9}"]
+    for name, decision in plan.layers.items():
+        if isinstance(decision, FloatLayer):
+            text = f" stays float: {decision.reason}"
+        elif decision.input_scale is None:
+            text = " scales its input at run time"
+        else:
+            threshold = INT8_MAX / decision.input_scale
+            histogram = plan.histograms.get(name)
+            peak = f"{histogram.peak:.5g}" if histogram else "-"
+            clipped = f"{histogram.share_above(threshold):.3%}" if histogram else "-"
+            text = f"{peak:>11} {threshold:>11.5g} {decision.input_scale:>11.5g} {clipped:>9}"
+        lines.append(f"{name:<{width}} {text}")
+    return lines
+
+
+app = make_app(ncnn2table)

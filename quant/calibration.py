@@ -1,0 +1,84 @@
+"""From a float model and samples to a plan that a table can hold."""
+
+from collections.abc import Mapping
+from concurrent.futures import Executor
+
+from ..runtime.files import StrPath
+from ..runtime.formats import load_graph
+from ..runtime.graph import Graph
+from ..runtime.layers.weighted import Quantizable
+from ..runtime.net import Net
+from ..runtime.preprocess import choose
+from .parallel import Progress
+from .plan import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
+from .samples import Data, Preprocess, open_samples
+from .scales import decide, input_scale, scale_groups, weight_limit, weight_scales
+from .statistics import Histogram, collect_histograms
+from .thresholds import THRESHOLDS, gaussian_clip_ratio
+from .weight_only import weight_scale_rows
+
+Model = StrPath | Graph | Net
+
+# These run the model many times; the others need only the histograms.
+SEARCH_METHODS = ("auto", "eq")
+METHODS = (*SEARCH_METHODS, *THRESHOLDS)
+
+
+def as_graph(model: Model) -> Graph:
+    if isinstance(model, Net):
+        return model.graph
+    return model if isinstance(model, Graph) else load_graph(model)
+
+
+def calibrate(
+    model: Model,
+    data: Data = None,
+    preprocessing: Preprocess = None,
+    *,
+    method: str = "auto",
+    threads: int | None = None,
+    skip_bad: bool = False,
+    progress: Progress | None = None,
+    executor: Executor | None = None,
+) -> Plan:
+    """Choose scales for `model`. Without `data`, only the layers that need none are planned.
+
+    An `executor`, such as a Dask client's, collects the histograms in place of threads.
+    """
+    method = choose("the method", method, METHODS)
+    graph = as_graph(model)
+    layers = plannable_layers(graph)
+    if data is None:
+        return plan_from_histograms(graph, {})
+    samples = open_samples(data, graph, preprocessing, skip_bad=skip_bad, threads=threads)
+    if method in SEARCH_METHODS:
+        from .auto import plan_table
+
+        return plan_table(graph, samples.canonical(), method, threads, progress)
+    measured = [x for x in layers if isinstance(x, Quantizable) and not obstacle(x)]
+    histograms = collect_histograms(graph, measured, samples, threads, progress, executor)
+    return plan_from_histograms(graph, histograms, method)
+
+
+def plan_from_histograms(
+    graph: Graph, histograms: Mapping[str, Histogram], method: str = "kl"
+) -> Plan:
+    """The plan that one of THRESHOLDS gives, from the histograms of the layers' inputs."""
+    thresholds = {item: THRESHOLDS[method](item) for item in set(histograms.values())}
+    plan = Plan(histograms=dict(histograms))
+    for layer in plannable_layers(graph):
+        decision: Int8Layer | FloatLayer
+        if reason := obstacle(layer):
+            decision = FloatLayer(reason)
+        elif not isinstance(layer, Quantizable):
+            decision = Int8Layer(tuple(weight_scale_rows(layer)))
+        elif layer.name not in histograms:
+            decision = FloatLayer("it needs calibration data")
+        else:
+            ratio = 1.0
+            if method == "aciq":
+                ratio = gaussian_clip_ratio(scale_groups(layer).shape[1], weight_limit(layer))
+            threshold = thresholds[histograms[layer.name]]
+            decision = decide(weight_scales(layer, ratio), input_scale(threshold))
+        plan.layers[layer.name] = decision
+    return plan

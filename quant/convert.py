@@ -1,0 +1,76 @@
+"""Rewriting a float graph as the int8 graph that a plan describes."""
+
+from collections.abc import Iterable
+
+import numpy as np
+
+from ..runtime.errors import DataError, suggestion
+from ..runtime.graph import Graph
+from ..runtime.layer import Layer
+from ..runtime.layers.convolution import Convolution, ConvolutionDepthWise
+from ..runtime.layers.weighted import REQUANTIZE, Quantizable, per_channel
+from ..runtime.primitives import quantize
+from .plan import Int8Layer, Plan, plannable_layers
+from .weight_only import to_int8
+
+# The values of `int8_scale_term`.
+_SCALE_PER_GROUP = 1
+_SCALE_PER_FILTER = 2
+
+
+def convert(graph: Graph, plan: Plan, keep_blobs: Iterable[str] = ()) -> Graph:
+    """An int8 copy of `graph`. The blobs in `keep_blobs` stay float, as its outputs do."""
+    graph = graph.copy()
+    layers = {layer.name: layer for layer in plannable_layers(graph)}
+    for name, decision in plan.int8_layers.items():
+        if name not in layers:
+            raise DataError(f"the model has no layer {name} to quantize{suggestion(name, layers)}")
+        graph.replace(layers[name], int8_layer(layers[name], decision))
+    fuse_requantize(graph, keep_blobs)
+    return graph
+
+
+def int8_layer(layer: Layer, decision: Int8Layer) -> Layer:
+    """The int8 form of one layer. It takes and gives float blobs."""
+    if not isinstance(layer, Quantizable):
+        return to_int8(layer, decision.weight_scales)
+    layer = layer.copy()
+    grouped = isinstance(layer, ConvolutionDepthWise)
+    layer.int8_scale_term = _SCALE_PER_GROUP if grouped else _SCALE_PER_FILTER
+    scales = np.asarray(decision.weight_scales[0], np.float32)
+    if scales.shape != (layer.weight_scale_count,) or decision.input_scale is None:
+        raise layer.error(f"it needs an input scale and {layer.weight_scale_count} weight scales")
+    layer.weights["weight_scales"] = scales
+    layer.weights["input_scale"] = np.array([decision.input_scale], np.float32)
+    weight = decision.weight
+    if weight is None:
+        weight = layer.weights["weight"]
+        if not np.isfinite(weight).all():
+            raise layer.error("its weights hold NaN or infinity")
+        weight = quantize(weight, per_channel(layer.filter_scales(), weight.ndim))
+    # An array of the right shape is passed on as it is: packed weights are cached by identity.
+    same_shape = weight.shape == layer.weight_shape
+    layer.weights["weight"] = weight if same_shape else weight.reshape(layer.weight_shape)
+    if decision.bias is not None:
+        layer.bias_term = 1
+        layer.weights["bias"] = np.asarray(decision.bias, np.float32)
+    return layer
+
+
+def fuse_requantize(graph: Graph, keep_blobs: Iterable[str] = ()) -> None:
+    """Let each int8 convolution hand on int8 where all its readers would quantize alike."""
+    kept = {graph.origin(blob) for blob in (*keep_blobs, *graph.output_names)}
+    for layer in graph:
+        if not _is_int8_convolution(layer) or layer.outputs[0] in kept:
+            continue
+        assert isinstance(layer, Convolution)
+        readers = graph.readers(layer.outputs[0])
+        if not layer.requantizes and all(map(_is_int8_convolution, readers)):
+            scales = {float(reader.weights["input_scale"][0]) for reader in readers}
+            if len(scales) == 1:
+                layer.int8_scale_term += REQUANTIZE
+                layer.weights["output_scale"] = readers[0].weights["input_scale"]
+
+
+def _is_int8_convolution(layer: Layer) -> bool:
+    return isinstance(layer, Convolution) and bool(layer.int8_scale_term)

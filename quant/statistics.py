@@ -1,0 +1,171 @@
+"""Histograms of blobs, collected in one pass. Counts are integers, so any order merges alike."""
+
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import Executor
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..runtime.counting import count_magnitudes, peak
+from ..runtime.errors import ModelError
+from ..runtime.graph import Graph
+from ..runtime.layer import Array, Layer
+from ..runtime.net import Net
+from .parallel import Progress, Sample, map_merge, thread_count
+from .samples import Samples
+
+BINS = 32768
+# The narrowest range. Below it, the bins per unit would overflow float32.
+_LEAST_EXPONENT = -100
+# Merging costs as much as several samples do, so chunks are long.
+_MOST_SAMPLES_PER_CHUNK = 256
+
+
+@dataclass(eq=False)
+class Histogram:
+    """Counts of the non-zero |x| in equal bins over [0, 2**exponent).
+
+    The range doubles when a value needs it. Bins then join in pairs, which loses nothing that the
+    wider range would have kept: so the counts do not depend on the order of the samples.
+    """
+
+    counts: Array = field(default_factory=lambda: np.zeros(BINS, np.int64), repr=False)
+    exponent: int = _LEAST_EXPONENT
+    peak: float = 0.0
+    # The number of values seen, zeros included, and the most that one sample had.
+    total: int = 0
+    sample_size: int = 0
+
+    @property
+    def bin_width(self) -> float:
+        return 2.0**self.exponent / BINS
+
+    def add(self, values: Array) -> None:
+        """Count one sample's float32 blob. NaN or infinity raises FloatingPointError."""
+        largest = peak(values)
+        if not math.isfinite(largest):
+            raise FloatingPointError(largest)
+        self._cover(largest)
+        count_magnitudes(values, 1 / self.bin_width, self.counts)
+        self.total += values.size
+        self.sample_size = max(self.sample_size, values.size)
+
+    def merge(self, other: "Histogram") -> None:
+        self._cover(other.peak)
+        joined = _joined(other.counts, self.exponent - other.exponent)
+        self.counts[: len(joined)] += joined
+        self.total += other.total
+        self.sample_size = max(self.sample_size, other.sample_size)
+
+    def _cover(self, value: float) -> None:
+        if value <= self.peak:
+            return
+        exponent = max(math.frexp(value)[1], _LEAST_EXPONENT)
+        if self.peak and exponent > self.exponent:
+            joined = _joined(self.counts, exponent - self.exponent)
+            self.counts[: len(joined)] = joined
+            self.counts[len(joined) :] = 0
+        self.peak, self.exponent = value, exponent
+
+    def count_below(self, limits: Array) -> Array:
+        """How many non-zero |x| lie under each limit, taking them as even within a bin."""
+        used = int(self.peak / self.bin_width) + 1
+        edges = np.minimum(np.arange(used + 1) * self.bin_width, self.peak)
+        below = np.concatenate([[0], np.cumsum(self.counts[:used])])
+        return np.interp(limits, edges, below)
+
+    def rebinned(self, bins: int) -> Array:
+        """The counts in `bins` equal bins over [0, peak], as floats."""
+        return np.diff(self.count_below(np.linspace(0, self.peak, bins + 1)))
+
+    def share_above(self, threshold: float) -> float:
+        """The share of all values that clipping at `threshold` changes."""
+        below, nonzero = self.count_below(np.array([threshold, self.peak]))
+        return float(nonzero - below) / max(self.total, 1)
+
+
+def _joined(counts: Array, doublings: int) -> Array:
+    """The occupied start of `counts` after its range has doubled that often."""
+    if not doublings:
+        return counts
+    return np.add.reduceat(counts, np.arange(0, BINS, min(2**doublings, BINS)))
+
+
+@dataclass
+class HistogramJob:
+    """Counts `blobs` over a chunk of samples. Threads share one; other machines get a copy."""
+
+    graph: Graph
+    blobs: list[str]
+
+    def __post_init__(self) -> None:
+        self.net = Net(self.graph, threads=1)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return HistogramJob, (self.graph, self.blobs)
+
+    def __call__(self, chunk: Iterator[Sample]) -> dict[str, Histogram]:
+        histograms = {blob: Histogram() for blob in self.blobs}
+        for sample in chunk:
+            values = self.net.peek(sample.inputs, self.blobs)
+            try:
+                for blob, histogram in histograms.items():
+                    histogram.add(values[blob])
+            except FloatingPointError:
+                raise non_finite_error(self.graph, sample.inputs, blob) from None
+        return histograms
+
+
+def non_finite_error(graph: Graph, inputs: Mapping[str, Array], blob: str) -> ModelError:
+    """An error that names the layer where the NaN or infinity in `blob` began."""
+    blobs = [name for layer in graph.needed_for([blob]) for name in layer.outputs]
+    values = Net(graph, threads=1).run(inputs, blobs)
+    # Masks hold infinities by design, so follow the bad values back from where they did harm.
+    while bad := [name for name in graph.producer(blob).inputs if not _finite(values[name])]:
+        blob = bad[0]
+    what = "NaN" if np.isnan(values[blob]).any() else "infinity"
+    if blob in inputs:
+        return ModelError(f"the data for input {blob} holds {what}")
+    return graph.producer(blob).error(f"it gives {what} in the float model")
+
+
+def _finite(values: Array) -> bool:
+    return bool(np.isfinite(values).all())
+
+
+def _merge(first: dict[str, Histogram], second: dict[str, Histogram]) -> dict[str, Histogram]:
+    for blob, histogram in first.items():
+        histogram.merge(second[blob])
+    return first
+
+
+def collect_histograms(
+    graph: Graph,
+    layers: Iterable[Layer],
+    samples: Samples,
+    threads: int | None = None,
+    progress: Progress | None = None,
+    executor: Executor | None = None,
+) -> dict[str, Histogram]:
+    """The histogram of each layer's first input, by layer name.
+
+    Layers that read one blob, through Splits or not, get the same Histogram object.
+    """
+    origins = {layer.name: graph.origin(layer.inputs[0]) for layer in layers}
+    if not origins:
+        return {}
+    threads = thread_count(threads)
+    rounds = math.ceil(len(samples) / (threads * _MOST_SAMPLES_PER_CHUNK))
+    by_blob = map_merge(
+        HistogramJob(graph, list(dict.fromkeys(origins.values()))),
+        _merge,
+        samples,
+        threads,
+        progress,
+        "histograms",
+        chunk_size=math.ceil(len(samples) / (threads * rounds)),
+        executor=executor,
+    )
+    return {name: by_blob[blob] for name, blob in origins.items()}
