@@ -11,6 +11,8 @@ from ..layers.wiring import Input, Split
 
 # Shapes in ncnn's order without a batch axis: by input name, or bare for a model with one input.
 Shapes = Mapping[str, Sequence[int]] | Sequence[int]
+# What ncnn calls the axes of a blob, by its rank.
+AXIS_LETTERS = ("", "w", "hw", "chw", "cdhw")
 
 
 class StoredScales(NamedTuple):
@@ -47,8 +49,7 @@ def shapes_by_name(shapes: Shapes | None, inputs: Sequence[str]) -> dict[str, Sh
 
 def input_layer(name: str, blob: str, shape: Shape) -> Input:
     """An Input that states `shape`, unless that is empty."""
-    axes = ("", "w", "hw", "chw", "cdhw")[len(shape)]
-    return Input(name, [], [blob], None, **dict(zip(axes, shape, strict=True)))
+    return Input(name, [], [blob], None, **dict(zip(AXIS_LETTERS[len(shape)], shape, strict=True)))
 
 
 def cut(graph: Graph, outputs: Sequence[str]) -> Graph:

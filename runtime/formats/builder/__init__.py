@@ -1,0 +1,87 @@
+"""Turning a framework's tensor operations into ncnn layers, for the importers.
+
+Shapes and axes are the framework's own, batch axis included:
+
+    builder = Builder()
+    x = builder.input("in0", (1, 3, 224, 224), axes=(1, 2, 3))
+    builder.scope = "stem"
+    y = apply("ReLU", convolution(x, weight, bias, (2, 2), (1, 1), [(1, 1), (1, 1)]))
+    graph = finish(builder, {"out0": y})
+"""
+
+from .axes import (
+    END,
+    concat,
+    crop,
+    cumulative_sum,
+    depth_to_space,
+    expand,
+    flip,
+    pad,
+    reduce,
+    select,
+    softmax,
+    space_to_depth,
+    split,
+    strided_slice,
+    take,
+    tile,
+)
+from .core import Builder, Operand, Value, apply, ncnn_name
+from .dense import group_norm, layer_norm, linear, matmul, rms_norm
+from .elementwise import binary, clip, prelu, scale_channels, unary
+from .finish import finish
+from .layout import arrange, as_value, emit, reshape, squeeze, transpose, unsqueeze
+from .sizes import Dim, Inexpressible, NeedsShape, Size
+from .spatial import adaptive_pooling, convolution, deconvolution, pooling, resize
+
+__all__ = [
+    "END",
+    "Builder",
+    "Dim",
+    "Inexpressible",
+    "NeedsShape",
+    "Operand",
+    "Size",
+    "Value",
+    "adaptive_pooling",
+    "apply",
+    "arrange",
+    "as_value",
+    "binary",
+    "clip",
+    "concat",
+    "convolution",
+    "crop",
+    "cumulative_sum",
+    "deconvolution",
+    "depth_to_space",
+    "emit",
+    "expand",
+    "finish",
+    "flip",
+    "group_norm",
+    "layer_norm",
+    "linear",
+    "matmul",
+    "ncnn_name",
+    "pad",
+    "pooling",
+    "prelu",
+    "reduce",
+    "reshape",
+    "resize",
+    "rms_norm",
+    "scale_channels",
+    "select",
+    "softmax",
+    "space_to_depth",
+    "split",
+    "squeeze",
+    "strided_slice",
+    "take",
+    "tile",
+    "transpose",
+    "unary",
+    "unsqueeze",
+]

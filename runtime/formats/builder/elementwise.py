@@ -1,0 +1,203 @@
+"""Arithmetic with NumPy's broadcasting, and its folding into the layer before."""
+
+import itertools
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from ...layer import FLOAT_MAX, Array
+from ...layers.weighted import Weighted, per_channel
+from .core import MAX_RANK, Axes, Operand, Value, apply
+from .layout import (
+    arrange,
+    arrange_array,
+    emit,
+    grouped_shape,
+    isolating,
+    natural_groups,
+    reshape,
+)
+from .sizes import Dims, Inexpressible, is_fixed
+
+# Each name's place is its `op_type`. An "r" swaps the operands.
+_BINARY = ("add", "sub", "mul", "div", "max", "min", "pow", "rsub", "rdiv", "rpow")
+_UNARY = (
+    *("abs", "neg", "floor", "ceil", "square", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tan"),
+    *("asin", "acos", "atan", "reciprocal", "tanh", "log10", "round", "trunc", "sign", "expm1"),
+    *("sinh", "asinh", "cosh", "acosh", "atanh", "log1p"),
+)
+
+
+def unary(name: str, x: Value) -> Value:
+    return apply("UnaryOp", x, op_type=_UNARY.index(name))
+
+
+def clip(x: Value, low: float = -FLOAT_MAX, high: float = FLOAT_MAX) -> Value:
+    if low == 0 and high >= FLOAT_MAX:
+        return x if x.producer.type_name == "ReLU" and not x.producer.params else apply("ReLU", x)
+    return apply("Clip", x, min=min(low, high), max=high)
+
+
+def binary(name: str, a: Operand, b: Operand) -> Value:
+    """add, sub, mul, div, max, min or pow of two tensors, of which one may be a constant."""
+    if not isinstance(a, Value):
+        a, b, name = b, a, f"r{name}" if f"r{name}" in _BINARY else name
+    assert isinstance(a, Value)
+    shape = broadcast_shapes(a.shape, b.shape if isinstance(b, Value) else np.shape(b))
+    a = with_rank(a, len(shape))
+    if not isinstance(b, Value):
+        return _with_constant(name, a, _array_with_rank(b, len(shape)), shape)
+    b = with_rank(b, len(shape))
+    if (a.shape, a.stored, a.long_axes) == (b.shape, b.stored, b.long_axes):
+        [blob] = a.builder.add("BinaryOp", [a.blob, b.blob], op_type=_BINARY.index(name))
+        return replace(a.builder.view(blob, a.stored, shape, []), order=a.order)
+    groups = _common_groups([a, b], [a.shape, b.shape], shape)
+    operands = [
+        # ncnn itself lines a vector up with the channels.
+        x
+        if len(groups) > 2
+        and x.stored == grouped_shape(x.shape, groups)[:1] == grouped_shape(shape, groups)[:1]
+        and x.long_axes == groups[0]
+        else arrange(x, groups)
+        for x in (a, b)
+    ]
+    return emit("BinaryOp", operands, shape, groups, op_type=_BINARY.index(name))
+
+
+def scale_channels(x: Value, scale: Array, shift: Array, axis: int = 1) -> Value:
+    """`x * scale + shift` along `axis`, as a BatchNorm at inference is."""
+    scale, shift = (_array_with_rank(per_channel(v, x.ndim - axis), x.ndim) for v in (scale, shift))
+    if folded := _fold(x, scale, shift):
+        return folded
+    groups = isolating(x, [axis])
+    if groups[0] != (axis,):
+        return binary("add", binary("mul", x, scale), shift)
+    statistics = [scale, np.zeros_like(scale), np.ones_like(scale), shift]
+    return apply("BatchNorm", arrange(x, groups), statistics, channels=x.shape[axis])
+
+
+def prelu(x: Value, slope: Operand) -> Value:
+    if not isinstance(slope, Value):
+        slope = _array_with_rank(slope, x.ndim)
+        if slope.size == 1:
+            return apply("ReLU", x, slope=slope.item())
+        axes = [axis for axis, size in enumerate(slope.shape) if size > 1]
+        if len(axes) == 1 and (groups := isolating(x, axes))[0] == (axes[0],) and len(groups) < 4:
+            return apply("PReLU", arrange(x, groups), [slope], num_slope=slope.size)
+    return binary("add", clip(x, 0), binary("mul", binary("min", x, 0), slope))
+
+
+def broadcast_shapes(*shapes: Dims) -> Dims:
+    result = []
+    for dims in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
+        long = [dim for dim in dims if dim != 1]
+        fixed = {dim for dim in long if is_fixed(dim)}
+        if len(fixed) > 1:
+            raise Inexpressible(f"the shapes {' and '.join(map(str, shapes))} do not broadcast")
+        result.append(next(iter(fixed or long), 1))
+    return tuple(result[::-1])
+
+
+def with_rank(x: Value, rank: int) -> Value:
+    return x if x.ndim == rank else reshape(x, (1,) * (rank - x.ndim) + x.shape)
+
+
+def _array_with_rank(array: Array | float, rank: int) -> Array:
+    array = np.asarray(array, np.float32)
+    return array.reshape((1,) * (rank - array.ndim) + array.shape)
+
+
+def _with_constant(name: str, x: Value, constant: Array, shape: Dims) -> Value:
+    if shape == x.shape:
+        if (constant == constant.flat[0]).all():
+            constant = _array_with_rank(constant.flat[0], x.ndim)
+        if terms := _as_affine(name, constant):
+            if (terms[0] == 1).all() and not terms[1].any():
+                return x
+            if folded := _fold(x, *terms):
+                return folded
+        if constant.size == 1:
+            return _with_scalar(name, x, constant.item())
+    groups = _common_groups([x], [x.shape, constant.shape], shape)
+    blob = x.builder.constant(arrange_array(constant, groups))
+    return emit("BinaryOp", [arrange(x, groups), blob], shape, groups, op_type=_BINARY.index(name))
+
+
+def _with_scalar(name: str, x: Value, scalar: float) -> Value:
+    if name == "pow" and scalar in (1, 2, 3, 4, -1, -2):
+        # ncnn's vectorised pow goes through a logarithm, which fails on negative bases.
+        result = x if abs(scalar) == 1 else unary("square", x)
+        if scalar > 2:
+            result = binary("mul", result, x if scalar == 3 else result)
+        return unary("reciprocal", result) if scalar < 0 else result
+    if name == "pow" and scalar == 0.5:
+        return unary("sqrt", x)
+    return apply("BinaryOp", x, op_type=_BINARY.index(name), with_scalar=1, b=scalar)
+
+
+def _as_affine(name: str, constant: Array) -> tuple[Array, Array] | None:
+    """The scale and the shift that the operation amounts to, if it does."""
+    one, zero = np.ones_like(constant), np.zeros_like(constant)
+    if not np.isfinite(constant).all():
+        return None
+    if name == "div":
+        return (1 / constant, zero) if constant.all() else None
+    terms = {
+        "add": (one, constant),
+        "sub": (one, -constant),
+        "rsub": (-one, constant),
+        "mul": (constant, zero),
+    }
+    return terms.get(name)
+
+
+def _fold(x: Value, scale: Array, shift: Array) -> Value | None:
+    """`x * scale + shift` by new weights for the layer that made `x`, where that can be."""
+    layer = x.producer
+    is_norm = layer.type_name == "LayerNorm"
+    if x.blob in x.builder.shared or not (is_norm or isinstance(layer, Weighted)):
+        return None
+    groups = natural_groups(x) or [()]
+    channel = groups[-1 if is_norm or layer.type_name == "InnerProduct" else 0]
+    if any(size > 1 and axis not in channel for axis, size in enumerate(scale.shape)):
+        return None
+    if scale.size > 1:
+        full = [int(dim) if axis in channel else 1 for axis, dim in enumerate(x.shape)]
+        scale, shift = (arrange_array(np.broadcast_to(v, full), [channel]) for v in (scale, shift))
+    twin = layer.copy()
+    twin.outputs = [f"{x.blob}+{len(x.builder.graph)}"]
+    if isinstance(twin, Weighted):
+        if len(twin.inputs) > 1:
+            return None
+        twin.bias_term = 1
+    weight, bias = (item.name for item in twin.weight_layout())
+    old = twin.weights[weight]
+    twin.weights[weight] = old * per_channel(scale, old.ndim)
+    old_bias = twin.weights.get(bias, np.zeros(len(old), np.float32))
+    twin.weights[bias] = old_bias * scale.ravel() + shift.ravel()
+    x.builder.graph.append(twin)
+    return replace(x.builder.view(twin.outputs[0], x.stored, x.shape, []), order=x.order)
+
+
+def _common_groups(values: Sequence[Value], shapes: Sequence[Dims], result: Dims) -> list[Axes]:
+    """Groups in which every operand either spans a blob axis or is broadcast along it."""
+
+    def pattern(axis: int) -> tuple[bool, ...]:
+        return tuple(shape[axis] == 1 for shape in shapes)
+
+    def is_full(x: Value) -> bool:
+        return all(dim != 1 or size == 1 for dim, size in zip(x.shape, result, strict=True))
+
+    order = tuple(axis for axis, dim in enumerate(result) if dim != 1)
+    if full := [x for x in values if is_full(x)]:
+        leader = next((x for x in full if x.long_axes == order), full[0])
+        order, groups = leader.long_axes, natural_groups(leader)
+        if groups and all(len(set(map(pattern, group))) <= 1 for group in groups):
+            return groups
+    if len(order) <= MAX_RANK:
+        return [(axis,) for axis in order] or [()]
+    runs = [tuple(run) for _, run in itertools.groupby(order, pattern)]
+    if len(runs) > MAX_RANK:
+        runs = [tuple(run) for _, run in itertools.groupby(sorted(order, key=pattern), pattern)]
+    return runs

@@ -1,0 +1,69 @@
+"""From the collected layers to a Graph with the source model's names."""
+
+from collections.abc import Mapping
+
+from ...graph import Graph
+from ...layers.wiring import Input, Split
+from .activations import recognise_activations
+from .core import MAX_RANK, Axes, Builder, Value, ncnn_name
+from .layout import arrange
+
+
+def output_axes(x: Value, batched: bool) -> Axes:
+    """The axes that an output keeps: all but the batch axis, as far as a blob has room."""
+    axes = list(range(x.ndim))
+    # Recurrent models put the batch second.
+    units = [axis for axis in axes if x.shape[axis] == 1]
+    if batched and units and (units[0] == 0 or (units[0] == 1 and x.ndim > 2)):
+        axes.remove(units.pop(0))
+    while len(axes) > MAX_RANK and units:
+        axes.remove(units.pop(0))
+    return tuple(axes)
+
+
+def finish(builder: Builder, outputs: Mapping[str, Value], batched: bool = True) -> Graph:
+    """The graph that gives `outputs` under these names, in this order."""
+    graph = builder.graph
+    blobs = {}
+    for name, x in outputs.items():
+        builder.scope = name
+        blobs[name] = arrange(x, [(axis,) for axis in output_axes(x, batched)] or [()]).blob
+    recognise_activations(graph)
+    layers = graph.needed_for(blobs.values())
+    read = {blob for layer in layers for blob in layer.inputs}
+    names = {blob: ncnn_name(builder.labels[blob]) for blob in graph.input_names}
+    made = [blob for layer in layers for blob in layer.outputs if blob in blobs.values()]
+    in_order = [blob for blob in made if blob not in read] == list(blobs.values())
+    for name, blob in blobs.items():
+        if blob in names or not in_order:
+            # An output is a blob that nothing reads, and outputs are listed in layer order.
+            layers.append(Split(name, [blob], [f"#{name}"]))
+            blob = f"#{name}"
+        names[blob] = _unique(name, set(names.values()))
+    needed = {*names, *(blob for layer in layers for blob in layer.inputs)}
+    blob_names, layer_names = set(names.values()), set[str]()
+    result = Graph()
+    # Inputs first, in the source model's order.
+    for old in sorted(layers, key=lambda layer: not isinstance(layer, Input)):
+        layer = old.copy()
+        layer.name = _unique(layer.name, layer_names)
+        if needed.isdisjoint(layer.outputs[1:]):
+            # A recurrent layer's final states are optional.
+            del layer.outputs[1:]
+        for blob in layer.outputs:
+            if blob not in names:
+                names[blob] = _unique(builder.labels.get(blob, layer.name), blob_names)
+        layer.inputs = [names[blob] for blob in layer.inputs]
+        layer.outputs = [names[blob] for blob in layer.outputs]
+        result.append(layer)
+    return result
+
+
+def _unique(stem: str, taken: set[str]) -> str:
+    stem = name = ncnn_name(stem)
+    count = 0
+    while name in taken:
+        count += 1
+        name = f"{stem}_{count}"
+    taken.add(name)
+    return name
