@@ -1,0 +1,71 @@
+"""What `quantize` did and measured, saved as JSON beside the model."""
+
+import json
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+from typing import Any
+
+from ..runtime.errors import DataError
+from ..runtime.files import StrPath, read_bytes
+from ..runtime.preprocess import Preprocessing
+
+# It goes up when a field changes its meaning or goes away, not when one is added.
+VERSION = 1
+
+
+@dataclass(frozen=True)
+class Record:
+    """Ratios of signal to noise are in dB, against the float model, on the held-back samples."""
+
+    # What is done to the images of each input.
+    preprocessing: dict[str, Preprocessing] = field(default_factory=dict)
+    # The method that was asked for, and the one whose result was written.
+    method: str = ""
+    chosen: str = ""
+    fitted_samples: int = 0
+    held_back_samples: int = 0
+    # By output blob: the plain ratio of the written model.
+    output_sqnr_db: dict[str, float] = field(default_factory=dict)
+    # By method: the figure that decides, which takes each part of each output on its own scale.
+    score_db: dict[str, float] = field(default_factory=dict)
+    # That figure for the written model on a few samples: as on a PC, and with blobs in fp16.
+    fp16_check_db: dict[str, float] = field(default_factory=dict)
+    int8_share: float = 0.0
+    int8_layers: int = 0
+    float_bytes: int = 0
+    bin_bytes: int = 0
+    # By layer name: why it is not int8.
+    float_layers: dict[str, str] = field(default_factory=dict)
+    # The Scale layers that were added to the model.
+    added_layers: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+    def to_json(self) -> str:
+        settings = {name: item.to_dict() for name, item in self.preprocessing.items()}
+        content = {"version": VERSION, **vars(self), "preprocessing": settings}
+        return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+
+
+def record_path(model: StrPath) -> Path:
+    """Where the record of the model at this path lies: `out.ncnnq.json` for `out.param`."""
+    return Path(model).with_suffix(".ncnnq.json")
+
+
+def read_record(path: StrPath) -> Record:
+    try:
+        content: dict[str, Any] = json.loads(read_bytes(path))
+        if content["version"] != VERSION:
+            raise DataError(f"it has version {content['version']}; this ncnnq reads {VERSION}")
+        content["preprocessing"] = {
+            name: Preprocessing.from_dict(item) for name, item in content["preprocessing"].items()
+        }
+    except (DataError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise DataError(f"{path}: cannot use this record of `ncnnq quantize`: {reason}") from None
+    return Record(**{f.name: content[f.name] for f in fields(Record) if f.name in content})
+
+
+def saved_preprocessing(model: StrPath) -> dict[str, Preprocessing]:
+    """By input name, the preprocessing that `quantize` saved beside this model. Often none."""
+    path = record_path(model)
+    return read_record(path).preprocessing if path.is_file() else {}
