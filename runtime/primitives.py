@@ -1,13 +1,13 @@
 """The array operations that NumPy lacks, as plain references.
 
-Each dispatches on its first argument, so that the compiler can put a kernel in its place while
-it traces a layer's `forward`.
+Like NumPy's own functions they defer to `__array_function__`, which is how the compiler puts a
+kernel in their place while it traces a layer's `forward`.
 """
 
-import itertools
+import functools
 import math
-from functools import singledispatch
-from typing import Literal
+from collections.abc import Callable
+from typing import Literal, ParamSpec
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -16,15 +16,28 @@ from .layer import Array, Shape
 
 INT8_MAX = 127
 
+P = ParamSpec("P")
 
-@singledispatch
+
+def _traceable(reference: Callable[P, Array]) -> Callable[P, Array]:
+    @functools.wraps(reference)
+    def dispatch(*args: P.args, **kwargs: P.kwargs) -> Array:
+        for arg in args:
+            if not isinstance(arg, np.ndarray) and hasattr(arg, "__array_function__"):
+                return arg.__array_function__(dispatch, (), args, kwargs)
+        return reference(*args, **kwargs)
+
+    return dispatch
+
+
+@_traceable
 def quantize(x: Array, scale: float | Array) -> Array:
     """ncnn's float to int8: scale, round half away from zero, clamp to ±127."""
     scaled = np.clip(x * np.asarray(scale, np.float32), -INT8_MAX, INT8_MAX)
     return (scaled + np.copysign(np.float32(0.5), scaled)).astype(np.int8)
 
 
-@singledispatch
+@_traceable
 def multiply_add(x: Array, factor: float | Array, addend: float | Array) -> Array:
     """`x * factor + addend` in float32, rounded once, as a fused multiply-add is."""
     return (x.astype(np.float64) * np.float32(factor) + np.float32(addend)).astype(np.float32)
@@ -46,7 +59,7 @@ def windows(x: Array, kernel: Shape, stride: Shape, dilation: Shape) -> Array:
     return view[(slice(None), *(slice(None, None, step) for step in (*stride, *dilation)))]
 
 
-@singledispatch
+@_traceable
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b`. Two int8 operands give their exact int32 sums."""
     if a.dtype != np.int8:
@@ -55,7 +68,7 @@ def matmul(a: Array, b: Array) -> Array:
     return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(np.int32)
 
 
-@singledispatch
+@_traceable
 def convolve(x: Array, weight: Array, stride: Shape, dilation: Shape, groups: int = 1) -> Array:
     """Correlate `x` (channels, *sizes) with `weight` (outputs, channels / groups, *kernel).
 
@@ -70,7 +83,7 @@ def convolve(x: Array, weight: Array, stride: Shape, dilation: Shape, groups: in
     return matmul(filters, columns).reshape(len(weight), *positions)
 
 
-@singledispatch
+@_traceable
 def convolve_transposed(
     x: Array, weight: Array, stride: Shape, dilation: Shape, groups: int = 1
 ) -> Array:
@@ -82,7 +95,7 @@ def convolve_transposed(
     ]
     result = np.zeros((len(weight), *full), np.float32)
     columns = x.reshape(groups, len(x) // groups, -1)
-    for tap in itertools.product(*map(range, kernel)):
+    for tap in np.ndindex(kernel):
         filters = weight[:, :, *tap].reshape(groups, len(weight) // groups, -1)
         region = [
             slice(index * gap, index * gap + span, step)
@@ -92,11 +105,12 @@ def convolve_transposed(
     return result
 
 
-@singledispatch
+@_traceable
 def pool(x: Array, kernel: Shape, stride: Shape, combine: Literal["max", "sum"]) -> Array:
     """The maximum or the sum of each window of `x` (channels, *sizes), without padding."""
     patches = windows(x, kernel, stride, (1,) * len(kernel))
-    taps = [patches[(slice(None),) * x.ndim + tap] for tap in itertools.product(*map(range, kernel))]
+    by_tap = np.moveaxis(patches, range(x.ndim, patches.ndim), range(len(kernel)))
+    taps = [by_tap[tap] for tap in np.ndindex(kernel)]
     result = taps[0].copy()
     for tap in taps[1:]:
         (np.maximum if combine == "max" else np.add)(result, tap, out=result)

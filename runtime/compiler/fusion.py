@@ -1,0 +1,72 @@
+"""Deciding which nodes one kernel computes together."""
+
+from collections.abc import Iterable
+
+from .nodes import Anchor, Map, Node, Reduction
+
+# A longer program would spill registers, and take long to compile.
+_MOST_NODES = 64
+
+
+class Group:
+    """A head, and the elementwise nodes that run in the same loop.
+
+    They follow an Anchor head, but come before a Map or a Reduction head. A group runs at its
+    head's place in the order of the trace.
+    """
+
+    def __init__(self, head: Node) -> None:
+        self.head = head
+        self.nodes = [head]
+
+
+def reachable(outputs: Iterable[Node]) -> list[Node]:
+    """What the outputs depend on, operands first."""
+    found: set[Node] = set()
+    pending = list(outputs)
+    while pending:
+        node = pending.pop()
+        if node not in found:
+            found.add(node)
+            pending += [view.node for view in node.views]
+    return sorted(found, key=lambda node: node.serial)
+
+
+def fuse(nodes: list[Node]) -> list[Group]:
+    """The groups, in running order."""
+    group_of = {node: Group(node) for node in nodes if not isinstance(node, Map)}
+
+    def position(node: Node) -> int:
+        return (group_of[node].head if node in group_of else node).serial
+
+    def join(node: Node, group: Group, links: list[tuple[Node, bool]]) -> None:
+        """Join, if every link to a node of the group goes element for element."""
+        aligned = all(whole for other, whole in links if group_of.get(other) is group)
+        if aligned and len(group.nodes) < _MOST_NODES:
+            group_of[node] = group
+            group.nodes.append(node)
+
+    users: dict[Node, list[tuple[Node, bool]]] = {node: [] for node in nodes}
+    for node in nodes:
+        operands = [(view.node, view.is_whole) for view in node.views]
+        for operand, whole in operands:
+            users[operand].append((node, whole))
+        # Where possible a Map joins the kernel that makes its last operand...
+        if isinstance(node, Map):
+            group = group_of.get(max((operand for operand, _ in operands), key=position))
+            if group and isinstance(group.head, Anchor):
+                join(node, group, operands)
+
+    # ...and otherwise the one that is first to need it.
+    for node in reversed(nodes):
+        if node not in group_of and users[node]:
+            group = group_of[min((user for user, _ in users[node]), key=position)]
+            inside = [user for user, _ in users[node] if group_of[user] is group]
+            if all(isinstance(user, Map | Reduction) for user in inside):
+                join(node, group, users[node])
+        group_of.setdefault(node, Group(node))
+
+    groups = [group for node, group in group_of.items() if group.head is node]
+    for group in groups:
+        group.nodes.sort(key=lambda node: node.serial)
+    return sorted(groups, key=lambda group: group.head.serial)

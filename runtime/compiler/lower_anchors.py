@@ -1,0 +1,177 @@
+"""Steps for convolutions, pooling and matrix products."""
+
+from collections.abc import Callable
+from typing import Literal
+
+import numpy as np
+
+from ..kernels.dots import DEPTH, Dot, needs_unsigned_input
+from ..kernels.gemm import STEP_BYTES, Gemm
+from ..kernels.program import Encoding
+from ..kernels.target import Target
+from ..kernels.window import Window
+from ..layer import Array
+from .constants import derived
+from .nodes import Anchor, Convolution, Pool, Product, View
+from .packing import Columns, pack_depthwise, pack_panels
+from .programs import Work
+from .steps import FLOATS, Argument, Format, Place, Step, parts, power_of_two_below
+from .tiling import choose_columns, choose_rows
+
+Read = Callable[[View, Format], Place]
+
+# With inputs up to 255, larger weights could saturate the int16 pair sums of `pmaddubsw`.
+_LARGEST_WEIGHT_FOR_OFFSET_PAIRS = 64
+# What one pass over the weights may read of the input, so that it stays in the core's cache.
+_SPAN_BYTES = 96 * 1024
+_MOST_TILES_PER_SPAN = 16
+_FEWEST_UNITS = 16
+_WINDOW_TILES = (8, 7, 5, 3, 1)
+
+
+def anchor_step(node: Anchor, work: Work, read: Read, pooled: Format, target: Target) -> Step:
+    """`pooled` is the format in which a Pool takes, and so gives, its values."""
+    x = node.views[0]
+    if isinstance(node, Pool):
+        return _window_step(node, node.combine, read(x, pooled), work, np.empty(0), target)
+    if isinstance(node, Product):
+        return _product_step(node, work, read, target)
+    assert isinstance(node, Convolution)
+    if node.groups == len(node.weight) and node.weight.shape[1] == 1 and node.groups > 1:
+        source = read(x, FLOATS if x.scale is None else Format("s8", x.scale))
+        weights = derived(node.weight, "depthwise", lambda: pack_depthwise(node.weight))
+        return _window_step(node, "weigh", source, work, weights, target)
+    return _convolution_step(node, work, read, target)
+
+
+def _window_step(
+    node: Pool | Convolution,
+    combine: Literal["weigh", "max", "sum"],
+    source: Place,
+    work: Work,
+    weights: Array,
+    target: Target,
+) -> Step:
+    height, out_width, channels = node.shape
+    kernel, stride, dilation = node.window
+    lanes = target.lanes * (4 // source.format.item_bytes if combine == "max" else 1)
+    width = min(power_of_two_below(channels), lanes)
+    # The windows of one tile share their loads, which longer tiles do more of.
+    pixels = min(
+        (n for n in _WINDOW_TILES if n <= out_width), key=lambda n: parts(out_width, n) * (n + 1.5)
+    )
+    row, pixel, _ = source.strides
+    tiles = parts(out_width, pixels)
+    program, words = work.bind()
+    along = kernel[1], stride[1], dilation[1]
+    return Step(
+        Window(combine, source.format.encoding, *along, pixels, width, program),
+        [
+            *(source, weights, row * stride[0], row * dilation[0], pixel, kernel[0]),
+            *(out_width, tiles, channels, *words),
+        ],
+        height * tiles,
+        node.size / width * (kernel[0] * kernel[1] + len(work)),
+    )
+
+
+def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Encoding]:
+    """The quickest multiply that is exact for this layer, and the input that it needs."""
+    weight, x = node.weight, node.views[0]
+    if x.scale is None:
+        return "float", "f32"
+    if x.node.nonnegative or not needs_unsigned_input(target):
+        return "bytes", "s8"
+    if target.byte_dot == "vnni":
+        return "bytes", "u8"
+    peak = derived(weight, "peak", lambda: max(int(weight.max()), -int(weight.min())))
+    return ("bytes", "u8") if peak <= _LARGEST_WEIGHT_FOR_OFFSET_PAIRS else ("words", "s16")
+
+
+def _convolution_step(node: Convolution, work: Work, read: Read, target: Target) -> Step:
+    dot, encoding = _arithmetic(node, target)
+    source = read(node.views[0], Format(encoding, node.views[0].scale))
+    outputs, channels, kernel_h, kernel_w = node.weight.shape
+    _, stride, dilation = node.window
+    row, pixel, _ = source.strides
+    channel_bytes = channels * source.format.item_bytes
+    # Where the pixels under a row of the filter are adjacent, they make one run.
+    merged = kernel_w if pixel * dilation[1] == channel_bytes else 1
+    taps = [
+        y * dilation[0] * row + x * dilation[1] * pixel
+        for y in range(kernel_h)
+        for x in range(0, kernel_w, merged)
+    ]
+    columns = choose_columns(outputs // node.groups, dot, target)
+
+    def pack() -> Array:
+        filters = node.weight.transpose(0, 2, 3, 1).reshape(
+            node.groups, columns.channels, len(taps), -1
+        )
+        return pack_panels(filters, dot, columns, offset_input=encoding == "u8")
+
+    panels = derived(node.weight, (dot, encoding, columns, merged, node.groups), pack)
+    blocks = [
+        [group * channel_bytes, (group * columns.blocks + block) * panels[0, 0].nbytes]
+        + [group * columns.channels + first for first in firsts]
+        for group in range(node.groups)
+        for block, firsts in enumerate(columns.firsts())
+    ]
+    run = STEP_BYTES * parts(merged * channels, DEPTH[dot])
+    walk = [row * stride[0], pixel * stride[1], len(taps), run, 0]
+    return _gemm_step(node, work, dot, columns, [source, panels], taps, blocks, walk, target)
+
+
+def _product_step(node: Product, work: Work, read: Read, target: Target) -> Step:
+    dot: Dot = "words" if node.holds_sums else "float"
+    left, right = (read(x, Format("s16", x.scale) if x.scale else FLOATS) for x in node.views)
+    batch, steps, count, _ = right.layout.shape
+    columns = choose_columns(count, dot, target)
+    blocks = [
+        [group * left.strides[0], group * right.strides[0] + firsts[0] * STEP_BYTES]
+        + [group * count + first for first in firsts]
+        for group in range(batch)
+        for firsts in columns.firsts()
+    ]
+    walk = [0, left.strides[1], 1, steps * STEP_BYTES, right.strides[1]]
+    return _gemm_step(node, work, dot, columns, [left, right], [0], blocks, walk, target)
+
+
+def _gemm_step(
+    node: Anchor,
+    work: Work,
+    dot: Dot,
+    columns: Columns,
+    operands: list[Argument],
+    taps: list[int],
+    blocks: list[list[int]],
+    walk: list[int],
+    target: Target,
+) -> Step:
+    """`walk` has the strides of a row and a pixel, the taps, the run, and the weights' row."""
+    height, width, _ = node.shape
+    pixels, depth_bytes = height * width, walk[2] * walk[3]
+    rows = choose_rows(pixels, columns.vectors, dot, target)
+    tiles = parts(pixels, rows)
+    tiles_per_span = min(
+        _SPAN_BYTES // (rows * max(walk[1], 1)),
+        _MOST_TILES_PER_SPAN,
+        tiles * len(blocks) // _FEWEST_UNITS,
+    )
+    spans = parts(tiles, max(tiles_per_span, 1))
+    span = rows * parts(tiles, spans)
+    spans = parts(pixels, span)
+    # Threads share out the larger operand, and each reads all of the smaller one.
+    weight_bytes = len(blocks) * columns.vectors * target.lanes * depth_bytes
+    blocks_inner = pixels * (walk[1] + node.shape[2]) > weight_bytes
+    program, words = work.bind()
+    return Step(
+        Gemm(dot, rows, columns.vectors, columns.width, isinstance(node, Convolution), program),
+        [
+            *(*operands, np.array(taps, np.int64), np.array(blocks, np.int64), *walk),
+            *(width, pixels, span, len(blocks) if blocks_inner else spans, int(blocks_inner)),
+            *words,
+        ],
+        spans * len(blocks),
+        len(blocks) * columns.vectors * max(pixels, 4) * (depth_bytes / STEP_BYTES + len(work)),
+    )

@@ -1,0 +1,141 @@
+"""Array operations on views, which add nodes to a trace."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from ..kernels.elementwise import Combine
+from ..layer import Array, Shape
+from .layout import Layout, dense, dense_in_order
+from .nodes import Assembly, Constant, Map, Node, Reduction, Source, Untraceable, View
+
+Operand = View | Array | float
+
+# Longer sums are taken an axis at a time: that is more exact, and threads can share the rows.
+_LONGEST_SUM = 1024
+
+
+def whole(node: Node) -> View:
+    return View(node, node.layout)
+
+
+def transpose(view: View, axes: Sequence[int]) -> View:
+    return view.with_layout(view.layout.transpose(axes))
+
+
+def constant(array: Array, order: Sequence[int] | None = None) -> View:
+    """A view of `array`, laid out with its axes in `order`."""
+    order = range(array.ndim) if order is None else order
+    node = Constant(np.asarray(array.transpose(order), np.float32, order="C"))
+    return View(node, dense_in_order(array.shape, order), 1.0 if array.dtype == np.int8 else None)
+
+
+def assemble(
+    shape: Shape,
+    order: Sequence[int],
+    parts: Sequence[View],
+    starts: Sequence[Shape],
+    fill: float | None = None,
+) -> View:
+    scale = parts[0].scale
+    if any(part.scale != scale for part in parts):
+        raise Untraceable
+    node = Assembly(
+        tuple(shape[axis] for axis in order),
+        [View(part.node, part.layout.transpose(order)) for part in parts],
+        [tuple(start[axis] for axis in order) for start in starts],
+        fill / scale if fill and scale else fill,
+    )
+    return View(node, dense_in_order(shape, order), scale)
+
+
+def copy(view: View, order: Sequence[int]) -> View:
+    """The same values, without gaps, with their axes lying in this order."""
+    return assemble(view.layout.shape, order, [view], [(0,) * len(order)])
+
+
+def reshape(view: View, shape: Shape) -> View:
+    layout = view.layout.reshape(shape)
+    if layout is None:
+        view, layout = copy(view, range(len(view.layout.shape))), dense(shape)
+    return view.with_layout(layout)
+
+
+def concatenate(operands: Sequence[View | Array], axis: int) -> View:
+    views = [operand for operand in operands if isinstance(operand, View)]
+    order = max(views, key=_leadership).layout.order()
+    parts = [x if isinstance(x, View) else constant(x, order) for x in operands]
+    shapes = [part.layout.shape for part in parts]
+    if len({shape[:axis] + shape[axis + 1 :] for shape in shapes}) > 1:
+        raise ValueError(f"these shapes must be equal on every axis but {axis}")
+    starts, position = [], 0
+    for shape in shapes:
+        starts.append(tuple(position if n == axis else 0 for n in range(len(shape))))
+        position += shape[axis]
+    return assemble((*shapes[0][:axis], position, *shapes[0][axis + 1 :]), order, parts, starts)
+
+
+def pad(view: View, widths: Sequence[Sequence[int]], value: float) -> View:
+    shape = tuple(size + sum(pair) for size, pair in zip(view.layout.shape, widths, strict=True))
+    start = tuple(before for before, _ in widths)
+    return assemble(shape, view.layout.order(), [view], [start], value)
+
+
+def _leadership(view: View) -> tuple[int, bool, int]:
+    """The operand that ranks highest decides how a result lies in memory."""
+    computed = not isinstance(view.node, Source | Constant)
+    return min(view.layout.size, view.node.size), computed, view.node.serial
+
+
+def elementwise(function: str, operands: Sequence[Operand]) -> View:
+    """Apply a function, with NumPy's broadcasting."""
+    views = [operand for operand in operands if isinstance(operand, View)]
+    shapes = {x.layout.shape if isinstance(x, View) else np.shape(x) for x in operands} - {()}
+    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    lead = max(views, key=lambda view: (view.layout.size, _leadership(view)))
+    covering = lead.covering_order() if lead.layout.shape == shape else None
+    order = covering or lead.layout.broadcast(shape).order()
+
+    aligned: list[View | float] = []
+    for x in operands:
+        if isinstance(x, np.ndarray) and x.size > 1:
+            x = constant(x.reshape((1,) * (len(shape) - x.ndim) + x.shape), order)
+        if isinstance(x, View):
+            aligned.append(x.with_layout(x.layout.broadcast(shape).transpose(order)))
+        else:
+            aligned.append(float(x.item() if isinstance(x, np.ndarray) else x))
+
+    domain = tuple(shape[axis] for axis in order)
+    if covering is not None and domain != lead.node.shape:
+        # In the lead's own shape the work can be fused onto the kernel that makes the lead.
+        reshaped = [_reshaped(x, lead.node.shape) for x in aligned]
+        if None not in reshaped:
+            aligned, domain = [x for x in reshaped if x is not None], lead.node.shape
+    return View(Map(domain, function, aligned), dense_in_order(shape, order))
+
+
+def _reshaped(x: View | float, shape: Shape) -> View | float | None:
+    if not isinstance(x, View):
+        return x
+    layout = x.layout.reshape(shape)
+    return layout and x.with_layout(layout)
+
+
+def quantize(view: View, scale: Operand) -> View:
+    if isinstance(scale, View) or np.size(scale) > 1 or not 0 < np.min(scale) < math.inf:
+        view, scale = elementwise("multiply", [view, scale]), 1.0
+    return View(view.node, view.layout, float(np.min(scale)))
+
+
+def reduce(view: View, axes: Sequence[int], combine: Combine, factor: float = 1.0) -> View:
+    """Reduce `axes` to size 1, and multiply the result by `factor`."""
+    shape, order = view.layout.shape, view.layout.order()
+    axes = [axis for axis in order if axis in axes and shape[axis] > 1]
+    if len(axes) > 1 and math.prod(shape[axis] for axis in axes) > _LONGEST_SUM:
+        return reduce(reduce(view, axes[1:], combine), axes[:1], combine, factor)
+    node = Reduction(transpose(view, order), [order.index(axis) for axis in axes], combine, factor)
+    result: Layout = dense_in_order(
+        tuple(1 if n in axes else s for n, s in enumerate(shape)), order
+    )
+    return View(node, result)

@@ -1,0 +1,106 @@
+"""Buffers, and the kernel calls that read and write them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..kernels.ir import BYTES
+from ..kernels.jit import Kernel
+from ..kernels.program import KIND, UNSIGNED_OFFSET, Encoding
+from ..layer import Array
+from ..primitives import quantize
+from .layout import Layout
+
+DTYPE: dict[Encoding, Any] = {
+    "f32": np.float32,
+    "i32": np.int32,
+    "s8": np.int8,
+    "u8": np.uint8,
+    "s16": np.int16,
+}
+
+
+class Format(NamedTuple):
+    """How a buffer holds a node's values. With a scale, they are quantized."""
+
+    encoding: Encoding
+    scale: float | None = None
+
+    @property
+    def item_bytes(self) -> int:
+        return BYTES[KIND[self.encoding]]
+
+    def encode(self, values: Array) -> Array:
+        if self.scale is not None:
+            with np.errstate(over="ignore"):
+                values = quantize(values, self.scale).astype(np.int16)
+        if self.encoding == "u8":
+            values = values + UNSIGNED_OFFSET
+        return np.asarray(values, DTYPE[self.encoding])
+
+
+FLOATS = Format("f32")
+
+
+class Buffer:
+    """Memory in the arena, unless it is a constant's or one that the caller supplies per run."""
+
+    def __init__(
+        self, size: int, form: Format, *, array: Array | None = None, slot: int | None = None
+    ) -> None:
+        self.bytes, self.format = size * form.item_bytes, form
+        self.array, self.slot = array, slot
+
+    @property
+    def in_arena(self) -> bool:
+        return self.array is None and self.slot is None
+
+
+class Place(NamedTuple):
+    buffer: Buffer
+    layout: Layout
+
+    @property
+    def format(self) -> Format:
+        return self.buffer.format
+
+    def with_layout(self, layout: Layout) -> "Place":
+        return Place(self.buffer, layout)
+
+    @property
+    def strides(self) -> list[int]:
+        """In bytes. The layout has no tables."""
+        size = self.format.item_bytes
+        return [step * size for step in self.layout.steps if isinstance(step, int)]
+
+
+class Table(NamedTuple):
+    """As an argument: the address of these int64 words, in one word."""
+
+    words: Sequence[int]
+
+
+# A Place or an array is passed as an address, and a float as its float32 bits.
+Argument = int | float | Place | Table | Array
+
+
+class Step(NamedTuple):
+    kernel: Kernel
+    arguments: list[Argument]
+    units: int
+    # A rough count of vector instructions, which decides whether threads are worth waking.
+    cost: float
+    scratch_bytes: int = 0
+    # The next step writes elsewhere and need not wait for this one.
+    overlaps_next: bool = False
+    layer: str = ""
+
+
+def power_of_two_below(number: int) -> int:
+    return 1 << (number.bit_length() - 1)
+
+
+def parts(size: int, part: int) -> int:
+    return math.ceil(size / part)

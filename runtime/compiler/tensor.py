@@ -1,0 +1,271 @@
+"""A stand-in for an ndarray. Given to a layer's `forward`, it records what is done to it."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
+from numpy.lib.mixins import NDArrayOperatorsMixin
+
+from .. import primitives
+from ..kernels.elementwise import Combine
+from ..kernels.functions import FUNCTIONS
+from ..layer import Shape
+from . import contractions, operations
+from .nodes import Untraceable, View
+
+_FLOAT32, _INT8, _INT32 = np.dtype(np.float32), np.dtype(np.int8), np.dtype(np.int32)
+_ALIASES = {"fabs": "absolute", "fmax": "maximum", "fmin": "minimum"}
+_LARGEST_UNROLLED_POWER = 8
+
+
+class Tensor(NDArrayOperatorsMixin):
+    def __init__(self, view: View) -> None:
+        self.traced = view
+        self.shape = view.layout.shape
+        self.ndim, self.size = len(self.shape), math.prod(self.shape)
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self.traced.scale is not None:
+            return _INT8
+        return _INT32 if self.traced.node.holds_sums else _FLOAT32
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("__"):
+            raise AttributeError(name)
+        raise Untraceable
+
+    def _needs_values(self, *args: Any, **kwargs: Any) -> Any:
+        raise Untraceable
+
+    __array__ = __bool__ = __float__ = __int__ = __index__ = __setitem__ = _needs_values
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        name = _ALIASES.get(ufunc.__name__, ufunc.__name__)
+        if method != "__call__" or options:
+            raise Untraceable
+        if name == "matmul":
+            return _lifted(contractions.matmul)(*operands)
+        if name == "power":
+            return _power(*operands)
+        return _apply(name, *operands)
+
+    def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+        if function not in _IMPLEMENTATIONS:
+            raise Untraceable
+        return _IMPLEMENTATIONS[function](*args, **kwargs)
+
+    def astype(self, dtype: Any, copy: bool = True) -> "Tensor":
+        if dtype == self.dtype:
+            return self
+        if dtype != _FLOAT32:
+            raise Untraceable
+        return Tensor(operations.elementwise("to_float", [self.traced]))
+
+    def copy(self) -> "Tensor":
+        return self
+
+    def reshape(self, *sizes: Any) -> "Tensor":
+        return Tensor(operations.reshape(self.traced, _stub(self.shape).reshape(*sizes).shape))
+
+    def ravel(self) -> "Tensor":
+        return self.reshape(-1)
+
+    def squeeze(self, axis: Any = None) -> "Tensor":
+        return self.reshape(_stub(self.shape).squeeze(axis).shape)
+
+    def transpose(self, *axes: Any) -> "Tensor":
+        if len(axes) == 1 and not isinstance(axes[0], int):
+            axes = axes[0]
+        order = normalize_axis_tuple(tuple(axes or reversed(range(self.ndim))), self.ndim)
+        if len(order) != self.ndim:
+            raise ValueError("axes don't match array")
+        return Tensor(operations.transpose(self.traced, order))
+
+    T = property(transpose)
+
+    def swapaxes(self, first: int, second: int) -> "Tensor":
+        axes = list(range(self.ndim))
+        axes[first], axes[second] = axes[second], axes[first]
+        return self.transpose(axes)
+
+    def take(self, indices: Any, axis: int) -> "Tensor":
+        axis = normalize_axis_index(axis, self.ndim)
+        if not isinstance(indices, range):
+            chosen = np.arange(self.shape[axis])[indices]
+            shape = (*self.shape[:axis], *chosen.shape, *self.shape[axis + 1 :])
+            return self._taken(chosen.ravel().tolist(), axis).reshape(shape)
+        return self._taken(indices, axis)
+
+    def _taken(self, indices: Sequence[int], axis: int) -> "Tensor":
+        if not indices:
+            raise Untraceable
+        return Tensor(self.traced.with_layout(self.traced.layout.take(axis, indices)))
+
+    def __getitem__(self, key: Any) -> "Tensor":
+        keys = list(key) if isinstance(key, tuple) else [key]
+        fancy = [k for k in keys if not (k is None or k is ... or isinstance(k, slice))]
+        if len(fancy) > 1 and any(np.ndim(k) for k in fancy):
+            raise Untraceable
+        result, axis = self, 0
+        for position, index in enumerate(keys):
+            if index is ...:
+                axis = result.ndim - sum(k is not None for k in keys[position + 1 :])
+            elif index is None:
+                result, axis = _expand_dims(result, axis), axis + 1
+            elif isinstance(index, slice):
+                result, axis = result.take(range(result.shape[axis])[index], axis), axis + 1
+            else:
+                result, axis = result.take(index, axis), axis + np.ndim(index)
+        return result
+
+    def _reduce(self, combine: Combine, axis: Any, keepdims: bool, mean: bool = False) -> "Tensor":
+        axes = normalize_axis_tuple(tuple(range(self.ndim)) if axis is None else axis, self.ndim)
+        factor = 1 / math.prod(self.shape[n] for n in axes) if mean else 1.0
+        if self.dtype != _FLOAT32:
+            raise Untraceable
+        result = Tensor(operations.reduce(self.traced, axes, combine, factor))
+        return result if keepdims else result.squeeze(axes)
+
+    def sum(self, axis: Any = None, keepdims: bool = False) -> "Tensor":
+        return self._reduce("sum", axis, keepdims)
+
+    def mean(self, axis: Any = None, keepdims: bool = False) -> "Tensor":
+        return self._reduce("sum", axis, keepdims, mean=True)
+
+    def max(self, axis: Any = None, keepdims: bool = False) -> "Tensor":
+        return self._reduce("max", axis, keepdims)
+
+    def min(self, axis: Any = None, keepdims: bool = False) -> "Tensor":
+        return self._reduce("min", axis, keepdims)
+
+
+def _stub(shape: Shape) -> Any:
+    """An array without memory, for NumPy to work out and check shapes on."""
+    return np.ndarray(shape, np.uint8, b"\0", strides=(0,) * len(shape))
+
+
+def _unwrapped(x: Any) -> Any:
+    return x.traced if isinstance(x, Tensor) else x
+
+
+def _lifted(operation: Callable[..., View]) -> Callable[..., Tensor]:
+    return lambda *args, **kwargs: Tensor(operation(*map(_unwrapped, args), **kwargs))
+
+
+def _apply(function: str, *operands: Any) -> Tensor:
+    types = {x.dtype for x in operands if isinstance(x, Tensor)}
+    if function not in FUNCTIONS or (
+        types != {_FLOAT32} and function not in ("maximum", "minimum")
+    ):
+        raise Untraceable
+    if _INT32 in types:
+        raise Untraceable
+    result = operations.elementwise(function, [_unwrapped(x) for x in operands])
+    if types == {_INT8} and np.result_type(*(getattr(x, "dtype", x) for x in operands)) == _INT8:
+        result = operations.quantize(result, 1.0)
+    return Tensor(result)
+
+
+def _power(x: Any, exponent: Any) -> Any:
+    if isinstance(exponent, Tensor) or np.size(exponent) > 1:
+        raise Untraceable
+    exponent = float(np.min(exponent))
+    if exponent < 0:
+        return 1.0 / _power(x, -exponent)
+    if exponent == 0.5:
+        return np.sqrt(x)
+    if exponent in range(1, _LARGEST_UNROLLED_POWER + 1):
+        return math.prod([x] * (int(exponent) - 1), start=x)
+    if exponent.is_integer():
+        raise Untraceable
+    return np.where(x == 0.0, 0.0, np.exp(np.log(x) * exponent))
+
+
+def _clip(x: Any, low: Any, high: Any) -> Any:
+    x = x if low is None else np.maximum(x, low)
+    return x if high is None else np.minimum(x, high)
+
+
+def _expand_dims(x: Tensor, axis: Any) -> Tensor:
+    return x.reshape(np.expand_dims(_stub(x.shape), axis).shape)
+
+
+def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
+    # Each axis's size is its number, so the moved shape is the permutation.
+    return x.transpose(np.moveaxis(_stub(tuple(range(x.ndim))), source, destination).shape)
+
+
+def _broadcast_to(x: Tensor, shape: Any) -> Tensor:
+    layout = x.traced.layout.broadcast(np.broadcast_to(_stub(x.shape), shape).shape)
+    return Tensor(x.traced.with_layout(layout))
+
+
+def _concatenate(operands: Sequence[Any], axis: int = 0) -> Tensor:
+    if len({x.ndim for x in operands}) > 1:
+        raise ValueError("they must have the same number of axes")
+    if any(x.size == 0 or x.dtype == _INT32 for x in operands):
+        raise Untraceable
+    axis = normalize_axis_index(axis, operands[0].ndim)
+    return Tensor(operations.concatenate([_unwrapped(x) for x in operands], axis))
+
+
+def _stack(operands: Sequence[Any], axis: int = 0) -> Tensor:
+    return _concatenate([np.expand_dims(x, axis) for x in operands], axis)
+
+
+def _split(x: Tensor, sections: Any, axis: int = 0) -> list[Tensor]:
+    return [x.take(part, axis) for part in np.split(np.arange(x.shape[axis]), sections)]
+
+
+def _flip(x: Tensor, axis: Any) -> Tensor:
+    axes = normalize_axis_tuple(axis, x.ndim)
+    return x[tuple(slice(None, None, -1 if n in axes else 1) for n in range(x.ndim))]
+
+
+def _pad(x: Tensor, widths: Any, mode: str = "constant", constant_values: Any = 0) -> Tensor:
+    pairs = np.broadcast_to(widths, (x.ndim, 2))
+    if mode != "constant" or np.ndim(constant_values) or pairs.min() < 0 or x.dtype == _INT32:
+        raise Untraceable
+    return Tensor(operations.pad(x.traced, pairs.tolist(), float(constant_values)))
+
+
+def _quantize(x: Any, scale: Any) -> Tensor:
+    if not isinstance(x, Tensor) or x.dtype != _FLOAT32:
+        raise Untraceable
+    return Tensor(operations.quantize(x.traced, _unwrapped(scale)))
+
+
+_IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
+    np.reshape: Tensor.reshape,
+    np.ravel: Tensor.ravel,
+    np.squeeze: Tensor.squeeze,
+    np.expand_dims: _expand_dims,
+    np.transpose: Tensor.transpose,
+    np.swapaxes: Tensor.swapaxes,
+    np.moveaxis: _moveaxis,
+    np.broadcast_to: _broadcast_to,
+    np.take: Tensor.take,
+    np.split: _split,
+    np.flip: _flip,
+    np.concatenate: _concatenate,
+    np.stack: _stack,
+    np.pad: _pad,
+    np.sum: Tensor.sum,
+    np.mean: Tensor.mean,
+    np.max: Tensor.max,
+    np.min: Tensor.min,
+    np.clip: _clip,
+    np.where: lambda *operands: _apply("where", *operands),
+    primitives.multiply_add: lambda *operands: _apply("multiply_add", *operands),
+    primitives.quantize: _quantize,
+    primitives.matmul: _lifted(contractions.matmul),
+    primitives.convolve: _lifted(contractions.convolve),
+    primitives.convolve_transposed: _lifted(contractions.convolve_transposed),
+    primitives.pool: _lifted(contractions.pool),
+}

@@ -1,0 +1,89 @@
+"""The multiply-accumulate step, for each operand type and instruction set.
+
+Every form takes 32 bits per lane from each side: one float, two int16 or four int8. So the
+loops around it, and the layout of packed weights, are the same for all.
+"""
+
+from typing import Literal
+
+from .ir import FLOAT, I8, I16, I32, Value
+from .target import Target
+
+Dot = Literal["float", "words", "bytes"]
+
+# How many products one step adds to a lane.
+DEPTH: dict[Dot, int] = {"float": 1, "words": 2, "bytes": 4}
+
+
+def sum_kind(dot: Dot) -> str:
+    return FLOAT if dot == "float" else I32
+
+
+def spare_registers(dot: Dot, target: Target) -> int:
+    """The vector registers that a step needs besides its sums and its operands."""
+    if dot == "float" or target.byte_dot in ("vnni", "sdot"):
+        return 0
+    return 1 if dot == "words" else 2
+
+
+def needs_unsigned_input(target: Target) -> bool:
+    """x86's byte products take the activations as unsigned."""
+    return target.byte_dot in ("vnni", "maddubs")
+
+
+def accumulate(dot: Dot, target: Target, sums: Value, x: Value, weights: Value) -> Value:
+    if dot == "float":
+        return x.multiply_add(weights, sums)
+    if dot == "words":
+        return _add_word_products(target, sums, x.view(I16), weights.view(I16))
+    return _add_byte_products(target, sums, x.view(I8), weights.view(I8))
+
+
+def accumulate_singly(target: Target, sums: Value, x: Value, weights: Value) -> Value:
+    """One product per lane. Integer `x` is int32; `weights` hold an int16 in their low half."""
+    if sums.kind == FLOAT:
+        return x.multiply_add(weights, sums)
+    if target.family == "x86" and sums.width in (4, 8, 16):
+        return _add_word_products(target, sums, x.view(I16), weights.view(I16))
+    return sums + x * weights.to(I16).to(I32)
+
+
+def _add_word_products(target: Target, sums: Value, x: Value, weights: Value) -> Value:
+    if target.byte_dot == "vnni":
+        return sums.code.call(
+            f"llvm.x86.avx512.vpdpwssd.{sums.width * 32}", [sums, x, weights], I32, sums.width
+        )
+    if target.family == "x86":
+        return sums + _pmaddwd(x, weights)
+    return sums + _add_pairs(x.to(I32) * weights.to(I32))
+
+
+def _add_byte_products(target: Target, sums: Value, x: Value, weights: Value) -> Value:
+    code, lanes = sums.code, sums.width
+    if target.byte_dot == "vnni":
+        return code.call(f"llvm.x86.avx512.vpdpbusd.{lanes * 32}", [sums, x, weights], I32, lanes)
+    if target.byte_dot == "sdot":
+        return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, x, weights], I32, lanes)
+    if target.byte_dot == "maddubs":
+        # The pair sums saturate at int16; the compiler picks this step only where they cannot.
+        name = "avx512.pmaddubs.w.512" if lanes == 16 else "avx2.pmadd.ub.sw"
+        pairs = code.call(f"llvm.x86.{name}", [x, weights], I16, 2 * lanes)
+        return sums + _pmaddwd(pairs, pairs.like(1))
+    # Two products of values within ±127 fit an int16.
+    first, second = (_half_of_each_lane(x, n) * _half_of_each_lane(weights, n) for n in (0, 1))
+    if target.family == "arm":
+        return sums + code.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", [first + second], I32, 4)
+    return sums + _add_pairs((first + second).to(I32))
+
+
+def _pmaddwd(a: Value, b: Value) -> Value:
+    name = {8: "sse2.pmadd.wd", 16: "avx2.pmadd.wd", 32: "avx512.pmaddw.d.512"}[a.width]
+    return a.code.call(f"llvm.x86.{name}", [a, b], I32, a.width // 2)
+
+
+def _half_of_each_lane(quads: Value, half: int) -> Value:
+    return quads.view(I16).shuffle(range(half, quads.width // 2, 2)).view(I8).to(I16)
+
+
+def _add_pairs(vector: Value) -> Value:
+    return vector.shuffle(range(0, vector.width, 2)) + vector.shuffle(range(1, vector.width, 2))

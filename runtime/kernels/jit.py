@@ -1,0 +1,133 @@
+"""Turning kernels into machine code, with a cache in memory and one on disk."""
+
+import contextlib
+import functools
+import hashlib
+import os
+import threading
+from pathlib import Path
+from typing import Any, Protocol
+
+from ..errors import NcnnqError
+from ..files import write_atomically
+from .ir import Code
+from .target import Target
+
+_TRIPLES = {"x86": "x86_64-unknown-linux-gnu", "arm": "aarch64-unknown-linux-gnu"}
+_DIGEST_BYTES = 16
+
+
+class Kernel(Protocol):
+    """A hashable record whose repr says all that `emit` depends on, besides the target."""
+
+    def emit(self, code: Code, target: Target) -> None: ...
+
+
+_addresses: dict[tuple[type, Kernel, str], int] = {}
+_lock = threading.Lock()
+
+
+def function_address(kernel: Kernel, target: Target) -> int:
+    """Where the kernel's code is. It stays there until the process ends."""
+    key = (type(kernel), kernel, target.name)
+    if key not in _addresses:
+        with _lock:
+            if key not in _addresses:
+                _addresses[key] = _load(kernel, target)
+    return _addresses[key]
+
+
+def cache_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("NCNNQ_CACHE") or platformdirs.user_cache_path("ncnnq"))
+
+
+def assembly(kernel: Kernel, target: Target) -> str:
+    """The kernel's instructions, for any target whatever this CPU is."""
+    _llvm().initialize_all_targets()
+    _llvm().initialize_all_asmprinters()
+    machine = _machine(target, _TRIPLES.get(target.family))
+    return machine.emit_assembly(_module(kernel, target, "kernel", machine))
+
+
+def _load(kernel: Kernel, target: Target) -> int:
+    name = "k" + _digest(f"{_fingerprint()} {target} {kernel}".encode()).hex()
+    path = cache_folder() / f"{name}.o"
+    machine_code = _read_cached(path)
+    if machine_code is None:
+        machine = _machine(target)
+        machine_code = machine.emit_object(_module(kernel, target, name, machine))
+        # The cache only saves time, so a folder that cannot be written is no error.
+        with contextlib.suppress(OSError, NcnnqError):
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically({path: _digest(name.encode() + machine_code) + machine_code})
+    engine = _engine()
+    engine.add_object_file(_llvm().ObjectFileRef.from_data(machine_code))
+    engine.finalize_object()
+    return engine.get_function_address(name)
+
+
+def _read_cached(path: Path) -> bytes | None:
+    try:
+        content = path.read_bytes()
+    except OSError:
+        return None
+    digest, machine_code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
+    return machine_code if digest == _digest(path.stem.encode() + machine_code) else None
+
+
+def _digest(content: bytes) -> bytes:
+    return hashlib.blake2b(content, digest_size=_DIGEST_BYTES).digest()
+
+
+@functools.cache
+def _fingerprint() -> str:
+    """It changes with anything that could change the code of an equal kernel record."""
+    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    return f"{_digest(sources).hex()} {_llvm().llvm_version_info} {_llvm().get_process_triple()}"
+
+
+def _module(kernel: Kernel, target: Target, name: str, machine: Any) -> Any:
+    llvm = _llvm()
+    code = Code()
+    kernel.emit(code, target)
+    # Windows wants large frames probed by a library call, which generated code cannot link to.
+    module = llvm.parse_assembly(code.module(name, '"no-stack-arg-probe" "no-builtins"'))
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    module.verify()
+    # Kernels are already unrolled and vectorised: only their variables need registers.
+    passes = llvm.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(module, llvm.create_pass_builder(machine, llvm.create_pipeline_tuning_options()))
+    return module
+
+
+@functools.cache
+def _llvm() -> Any:
+    import llvmlite.binding as llvm
+
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
+    return llvm
+
+
+def _new_machine(features: tuple[str, ...], triple: str | None) -> Any:
+    llvm = _llvm()
+    return llvm.Target.from_triple(triple or llvm.get_process_triple()).create_target_machine(
+        features=",".join(f"+{name}" for name in features), opt=2, jit=True
+    )
+
+
+@functools.cache
+def _machine(target: Target, triple: str | None = None) -> Any:
+    return _new_machine(target.features, triple)
+
+
+@functools.cache
+def _engine() -> Any:
+    llvm = _llvm()
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _new_machine((), None))
+    # Other threads may be inside a kernel while the interpreter shuts down.
+    engine.close = lambda: None
+    return engine

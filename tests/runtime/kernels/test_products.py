@@ -1,0 +1,148 @@
+"""Convolution kernels against NumPy's integer arithmetic, on every target that this CPU runs."""
+
+import itertools
+
+import numpy as np
+import pytest
+
+from ncnnq.runtime.primitives import convolve, convolve_transposed, matmul, pool, quantize
+from support.graphs import noise
+from support.tracing import check_compiled, every_target, run_compiled
+
+
+def integer_convolution(x, weight, stride, dilation, groups):
+    """The definition, in int64, sharing nothing with the product."""
+    x, weight = x.astype(np.int64), weight.astype(np.int64)
+    outputs, channels, *kernel = weight.shape
+    height, width = (
+        (size - gap * (taps - 1) - 1) // step + 1
+        for size, taps, step, gap in zip(x.shape[1:], kernel, stride, dilation, strict=True)
+    )
+    sums = np.zeros((groups, outputs // groups, height, width), np.int64)
+    for row, column in itertools.product(*map(range, kernel)):
+        patch = x[:, row * dilation[0] :: stride[0], column * dilation[1] :: stride[1]]
+        patch = patch[:, :height, :width].reshape(groups, channels, height, width)
+        taps = weight[:, :, row, column].reshape(groups, -1, channels)
+        sums += np.einsum("goc,gchw->gohw", taps, patch)
+    return sums.reshape(outputs, height, width)
+
+
+# channels, outputs, kernel, stride, dilation, groups, height, width
+SHAPES = [
+    (3, 16, (3, 3), (2, 2), (1, 1), 1, 11, 13),
+    (1, 1, (1, 1), (1, 1), (1, 1), 1, 1, 1),
+    (17, 65, (1, 1), (1, 1), (1, 1), 1, 5, 7),
+    (64, 24, (3, 3), (1, 1), (1, 1), 1, 9, 10),
+    (64, 64, (3, 3), (1, 1), (1, 1), 1, 27, 21),
+    (35, 41, (3, 3), (1, 1), (1, 1), 1, 30, 33),
+    (6, 5, (2, 3), (1, 2), (2, 3), 1, 9, 14),
+    (12, 40, (3, 1), (1, 1), (1, 1), 2, 6, 5),
+    (4, 8, (3, 3), (1, 1), (1, 1), 4, 5, 6),
+    (24, 24, (3, 3), (1, 1), (1, 1), 24, 6, 19),
+    (37, 37, (5, 5), (2, 2), (1, 1), 37, 9, 21),
+    (3, 3, (3, 2), (1, 3), (2, 2), 3, 8, 9),
+]
+
+
+def _operands(shape, values):
+    channels, outputs, kernel, _, _, groups, height, width = shape
+    rng = np.random.default_rng(channels)
+    sizes = (channels, height, width), (outputs, channels // groups, *kernel)
+    return [
+        rng.choice(np.array(choices, np.int8), size)
+        for choices, size in zip(values, sizes, strict=True)
+    ]
+
+
+FULL = range(-127, 128)
+
+
+@every_target
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_int32_sums_are_exact(target, shape):
+    geometry = shape[3:6]
+    for values in [
+        (FULL, FULL),
+        (FULL, range(-64, 65)),
+        ([127], [127]),
+        ([-127], [127]),
+        ([127], [-64]),
+        ([-127, 127], [-127, 127]),
+    ]:
+        x, weight = _operands(shape, values)
+        signed, rectified = run_compiled(
+            lambda x, weight=weight: [
+                convolve(x, weight, *geometry),
+                convolve(np.maximum(x, 0), weight, *geometry),
+            ],
+            x,
+            target=target,
+        )
+        assert signed.dtype == np.int32
+        np.testing.assert_array_equal(signed, integer_convolution(x, weight, *geometry))
+        np.testing.assert_array_equal(rectified, integer_convolution(x.clip(0), weight, *geometry))
+
+
+@every_target
+@pytest.mark.parametrize("shape", SHAPES, ids=str)
+def test_float_convolution(target, shape):
+    x, weight = (a.astype(np.float32) / 64 for a in _operands(shape, (FULL, FULL)))
+    check_compiled(lambda x: convolve(x, weight, *shape[3:6]), x, target=target, tolerance=1e-4)
+
+
+@every_target
+def test_sums_too_large_for_winograd_are_exact(target):
+    x, weight = np.full((256, 26, 26), 127, np.int8), np.full((64, 256, 3, 3), 127, np.int8)
+    (sums,) = run_compiled(lambda x: convolve(x, weight, (1, 1), (1, 1)), x, target=target)
+    assert (sums == 127 * 127 * 256 * 9).all()
+
+
+@every_target
+def test_rounding_is_half_away_from_zero(target):
+    x = np.float32([0.5, 1.5, 2.5, -0.5, -1.5, -2.5, 0.49, 126.5, 127.5, -128, 1e30, -1e30, 0])
+    expected = [1, 2, 3, -1, -2, -3, 0, 127, 127, -127, 127, -127, 0]
+    signed, rectified = run_compiled(
+        lambda x: [quantize(x, 1.0), quantize(np.maximum(x, 0.0), 1.0)], x, target=target
+    )
+    assert quantize(x, 1.0).tolist() == signed.tolist() == expected
+    assert rectified.tolist() == [max(value, 0) for value in expected]
+
+
+@every_target
+@pytest.mark.parametrize(
+    ("left", "right"),
+    [((7, 5), (5, 3)), ((3, 9, 33), (3, 33, 70)), ((5,), (2, 5, 17)), ((2, 1, 4, 6), (3, 6, 1))],
+)
+def test_products_of_two_blobs(target, left, right):
+    def both(a, b):
+        return [matmul(a, b), matmul(quantize(a, 50.0), quantize(b, 60.0))]
+
+    check_compiled(both, noise(left), noise(right, 1), target=target)
+
+
+@every_target
+@pytest.mark.parametrize("channels", [1, 5, 70])
+def test_pooling(target, channels):
+    def pools(x):
+        padded = np.pad(x, ((0, 0), (1, 1), (1, 2)), constant_values=-3e38)
+        largest = pool(padded, (3, 3), (2, 2), "max")
+        weight = np.ones((4, channels, 1, 1), np.int8)
+        quantized = quantize(pool(x, (2, 2), (1, 1), "max"), 40.0)
+        return [
+            largest,
+            pool(x, (2, 5), (1, 2), "sum"),
+            convolve(quantized, weight, (1, 1), (1, 1)),
+        ]
+
+    check_compiled(pools, noise((channels, 9, 20)), target=target)
+
+
+@pytest.mark.parametrize(
+    ("kernel", "stride", "dilation", "groups"),
+    [((4, 4), (2, 2), (1, 1), 1), ((2, 2), (2, 2), (1, 1), 6), ((3, 2), (2, 3), (2, 1), 2)],
+)
+def test_transposed_convolution(kernel, stride, dilation, groups):
+    weight = noise((6, 6 // groups, *kernel), 1)
+    check_compiled(
+        lambda x: convolve_transposed(x, weight, stride, dilation, groups), noise((6, 5, 7))
+    )
