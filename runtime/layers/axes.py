@@ -1,5 +1,8 @@
 """ncnn's names for the axes of a blob, and the shape checks that layers share."""
 
+import math
+from collections.abc import Sequence
+
 from ..layer import Array, Layer, Shape
 
 # The letters of each rank's axes, outermost first.
@@ -7,6 +10,8 @@ AXIS_LETTERS = {1: "w", 2: "hw", 3: "chw", 4: "cdhw"}
 MAX_RANK = 4
 # As a size or an index, this means "not given".
 UNSET = -233
+# 2 GiB of floats, which is 64 channels of a 4K frame.
+MAX_BLOB_VALUES = 2**29
 
 
 def named_sizes(shape: Shape) -> dict[str, int]:
@@ -60,3 +65,11 @@ def require_inputs(layer: Layer, count: int) -> None:
     """For layers whose parameters decide how many blobs they read."""
     if len(layer.inputs) < count:
         raise layer.error(f"it has {len(layer.inputs)} inputs, but its parameters need {count}")
+
+
+def require_size(layer: Layer, shape: Shape, pads: Sequence[tuple[int, int]] = ()) -> None:
+    """Refuse, before any memory is taken, an array of `shape` plus `pads` that is too large."""
+    if pads:
+        shape = tuple(size + sum(pair) for size, pair in zip(shape, pads, strict=True))
+    if math.prod(shape) > MAX_BLOB_VALUES:
+        raise layer.error(f"an array of {shape} is past the limit of {MAX_BLOB_VALUES} values")

@@ -4,8 +4,9 @@ import numpy as np
 
 from ..layer import Array, Int, Shape, register
 from ..primitives import convolve_transposed
-from .axes import require_inputs, with_channels
+from .axes import require_inputs, require_size, with_channels
 from .convolution import SAME_LOWER, SAME_UPPER, Pads
+from .patches import PlaneWindow
 from .weighted import Weighted, per_channel
 
 
@@ -84,43 +85,23 @@ class Transposed(Weighted):
         channels = weight.shape[1] * self.groups
         if x.ndim != len(self.stride) + 1 or len(x) != channels:
             raise self.error(f"it takes {channels} channels, but its input is {inputs[0].shape}")
+        geometry = (x.shape[1:], weight.shape[2:], self.stride, self.dilation, self.output_pads)
+        full = (
+            (size - 1) * step + (taps - 1) * gap + 1 + extra
+            for size, taps, step, gap, extra in zip(*geometry, strict=True)
+        )
+        require_size(self, (len(weight), *full))
         y = self.cut_border(convolve_transposed(x, weight, self.stride, self.dilation, self.groups))
         return self.activate(y if bias is None else y + per_channel(bias, y.ndim))
 
 
 @register
-class Deconvolution(Transposed):
-    kernel_w = Int(1)
-    kernel_h = Int(11, follows="kernel_w")
-    dilation_w = Int(2, 1)
-    dilation_h = Int(12, follows="dilation_w")
-    stride_w = Int(3, 1)
-    stride_h = Int(13, follows="stride_w")
-    pad_left = Int(4)
-    pad_right = Int(15, follows="pad_left")
-    pad_top = Int(14, follows="pad_left")
-    pad_bottom = Int(16, follows="pad_top")
+class Deconvolution(PlaneWindow, Transposed):
     output_pad_right = Int(18)
     output_pad_bottom = Int(19, follows="output_pad_right")
     output_w = Int(20)
     output_h = Int(21, follows="output_w")
     dynamic_weight = Int(28)
-
-    @property
-    def kernel(self) -> Shape:
-        return (self.kernel_h, self.kernel_w)
-
-    @property
-    def stride(self) -> Shape:
-        return (self.stride_h, self.stride_w)
-
-    @property
-    def dilation(self) -> Shape:
-        return (self.dilation_h, self.dilation_w)
-
-    @property
-    def pads(self) -> Pads:
-        return ((self.pad_top, self.pad_bottom), (self.pad_left, self.pad_right))
 
     @property
     def output_pads(self) -> Shape:

@@ -6,7 +6,7 @@ from functools import reduce
 import numpy as np
 
 from ..layer import Array, Float, Int, Layer, Text, register
-from .axes import as_image, named_sizes, require_choice, require_inputs
+from .axes import as_image, named_sizes, require_choice, require_inputs, require_size
 from .expression import check_expression, evaluate_expression
 
 
@@ -57,6 +57,7 @@ class Interp(Layer):
         height, width = self._target(inputs)
         if width < 1 or (height < 1 and x.ndim != 2):
             raise self.error(f"it would resize {x.shape} to {(height, width)}")
+        require_size(self, (len(x), width) if x.ndim == 2 else (len(x), height, width))
         if x.ndim == 1:
             return np.broadcast_to(x.reshape(-1, 1, 1), (len(x), height, width))
         if x.ndim == 2:

@@ -1,12 +1,21 @@
 """Layers that join blobs, part them, or pass them on."""
 
 import itertools
+import operator
 from collections.abc import Sequence
 
 import numpy as np
 
 from ..layer import Array, Int, Ints, Layer, Weight, register
-from .axes import MAX_RANK, UNSET, positive_axis, require_choice, span
+from .axes import (
+    MAX_RANK,
+    UNSET,
+    positive_axis,
+    require_choice,
+    require_positive,
+    require_size,
+    span,
+)
 
 
 @register
@@ -31,7 +40,7 @@ class Concat(Layer):
 
 @register
 class Slice(Layer):
-    """Parts of the lengths `slices`, where -233 is an even share of the rest, or cut at `indices`."""
+    """It cuts at `indices`, or into `slices`, of which -233 is an even share of the rest."""
 
     output_count = (1, None)
     traced = True
@@ -86,6 +95,7 @@ class Tile(Layer):
             counts = tuple(
                 self.tiles if n == self.axis or x.ndim == 1 else 1 for n in range(x.ndim)
             )
+        require_size(self, tuple(map(operator.mul, x.shape, counts)))
         for axis, count in enumerate(counts):
             if count > 1:
                 x = np.take(x, np.tile(np.arange(x.shape[axis]), count), axis=axis)
@@ -148,8 +158,7 @@ class Packing(Layer):
     cast_type_to = Int(3)
 
     def check(self) -> None:
-        if self.out_elempack < 1:
-            raise self.error(f"out_elempack must be positive, not {self.out_elempack}")
+        require_positive(self, "out_elempack")
 
     def forward(self, *inputs: Array) -> Array:
         x = inputs[0]

@@ -11,6 +11,7 @@ from .axes import (
     as_image,
     require_choice,
     require_positive,
+    require_size,
     span,
     with_channels,
 )
@@ -231,6 +232,7 @@ class LRN(Layer):
             mean = sum(span(squares, 0, n, n + len(x)) for n in range(2 * reach + 1)) / size
         else:
             border = (half, size - half - 1)
+            require_size(self, x.shape, ((0, 0), border, border))
             squares = np.pad(np.square(x), ((0, 0), border, border))
             mean = pool(squares, (size, size), (1, 1), "sum") / size**2
         return (x * (mean * self.alpha + self.bias) ** -self.beta).reshape(inputs[0].shape)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..layer import FLOAT_MAX, Array, Int, Layer, Shape, register
 from ..primitives import pool, window_counts
-from .axes import UNSET, as_image, require_choice, with_channels
+from .axes import UNSET, as_image, require_choice, require_positive, require_size, with_channels
 from .convolution import SAME_LOWER, SAME_UPPER, Pads, same_pads
 
 
@@ -52,8 +52,8 @@ class _Pooling(Layer):
         if self.global_pooling:
             return
         if self.adaptive_pooling:
-            if any(size < 1 and size != UNSET for size in self._per_axis("out")):
-                raise self.error(f"its output size {self._per_axis('out')} must be positive")
+            names = (f"out_{letter}" for letter in self.axis_letters)
+            require_positive(self, *(name for name in names if getattr(self, name) != UNSET))
             return
         require_choice(self, "pad_mode", 4)
         if min(*self.kernel, *self.stride) < 1:
@@ -85,6 +85,7 @@ class _Pooling(Layer):
     def _pool_into(self, x: Array, axis: int, count: int) -> Array:
         """Pool one axis into `count` windows, which may overlap and differ in length."""
         size = x.shape[axis]
+        require_size(self, (*x.shape[:axis], count, *x.shape[axis + 1 :]))
         starts = np.arange(count) * size // count
         stops = -(np.arange(1, count + 1) * -size // count)
         taps = starts[:, None] + np.arange((stops - starts).max())
@@ -115,6 +116,7 @@ class _Pooling(Layer):
         sizes, border = x.shape[1:], self._border(x.shape[1:])
         is_max = self.pooling_type == self.MAX
         if any(map(any, border)):
+            require_size(self, x.shape, ((0, 0), *border))
             lowest = -128 if x.dtype == np.int8 else -FLOAT_MAX
             x = np.pad(x, ((0, 0), *border), constant_values=lowest if is_max else 0)
         if is_max:
@@ -196,3 +198,11 @@ class StatisticsPooling(Layer):
         if not self.include_stddev:
             return mean.reshape(-1)
         return np.concatenate([mean.reshape(-1), np.sqrt(np.square(x - mean).mean(axis=axes))])
+
+
+@register
+class SPP(Layer):
+    """It is only read and written. ncnn leaves it out of its builds."""
+
+    pooling_type = Int(0)
+    pyramid_height = Int(1, 1)

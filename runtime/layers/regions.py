@@ -12,6 +12,7 @@ from .axes import (
     named_sizes,
     positive_axis,
     require_choice,
+    require_size,
 )
 from .convolution import Pads
 from .expression import check_expression, evaluate_expression
@@ -53,6 +54,7 @@ class Padding(Layer):
         pads = ((0, 0), *self.pads)[-x.ndim :]
         if not any(map(any, pads)):
             return x
+        require_size(self, x.shape, pads)
         if self.type != self.CONSTANT:
             return self._extend(x, pads)
         y = np.pad(x, pads, constant_values=np.float32(self.value).astype(x.dtype))
