@@ -60,11 +60,13 @@ class Interp(Layer):
         require_size(self, (len(x), width) if x.ndim == 2 else (len(x), height, width))
         if x.ndim == 1:
             return np.broadcast_to(x.reshape(-1, 1, 1), (len(x), height, width))
+        # A bicubic filter still shifts the pixels where a scale leaves the size as it was.
+        filters = self.resize_type == self.BICUBIC
         if x.ndim == 2:
-            return x if width == x.shape[1] else self._resize(x, 1, width, is_width=True)
-        if as_image(self, x).shape[1:] == (height, width):
+            return self._resize(x, 1, width) if filters or width != x.shape[1] else x
+        if as_image(self, x).shape[1:] == (height, width) and not filters:
             return x
-        return self._resize(self._resize(x, 2, width, is_width=True), 1, height, is_width=False)
+        return self._resize(self._resize(x, 2, width), 1, height)
 
     def _target(self, inputs: tuple[Array, ...]) -> tuple[int, int]:
         x = inputs[0]
@@ -81,22 +83,27 @@ class Interp(Layer):
             np.float32(width) * self.width_scale
         )
 
-    def _resize(self, x: Array, axis: int, count: int, *, is_width: bool) -> Array:
+    def _step(self, size: int, count: int, *, is_width: bool) -> float:
+        """How far apart the output's pixels lie in the input. A scale counts before rounding."""
+        stated = self.output_width if is_width else self.output_height
+        if stated or self.size_expr or self.dynamic_target_size:
+            return size / count
+        return 1 / (self.width_scale if is_width else self.height_scale)
+
+    def _resize(self, x: Array, axis: int, count: int) -> Array:
         size = x.shape[axis]
+        step = self._step(size, count, is_width=axis == x.ndim - 1)
         if self.resize_type == self.NEAREST:
-            stated = self.output_width if is_width else self.output_height
-            scale = self.width_scale if is_width else self.height_scale
-            step = np.float32(size) / count if stated or self.size_expr else 1 / np.float32(scale)
             sources = (np.arange(count, dtype=np.float32) * step).astype(np.intp)
             return np.take(x, np.minimum(sources, size - 1), axis=axis)
         if self.resize_type not in (self.BILINEAR, self.BICUBIC):
             raise self.error("it has no resize_type")
-        if size == count:
+        if size == count and (step == 1 or self.resize_type == self.BILINEAR):
             return x
         if self.align_corner:
             points = np.arange(count) * ((size - 1) / max(count - 1, 1))
         else:
-            points = (np.arange(count) + 0.5) * (size / count) - 0.5
+            points = (np.arange(count) + 0.5) * step - 0.5
         before, fraction = np.divmod(points.astype(np.float32), 1)
         taps = (linear_taps if self.resize_type == self.BILINEAR else cubic_taps)(fraction)
         terms = [

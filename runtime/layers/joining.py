@@ -82,6 +82,8 @@ class Tile(Layer):
     def check(self) -> None:
         if min(self.repeats or [self.tiles]) < 1 or len(self.repeats) > MAX_RANK:
             raise self.error(f"it cannot repeat a blob {self.repeats or self.tiles} times")
+        if not self.repeats:
+            require_choice(self, "axis", MAX_RANK)
 
     def forward(self, *inputs: Array) -> Array:
         x = inputs[0]

@@ -225,13 +225,13 @@ class LRN(Layer):
 
     def forward(self, *inputs: Array) -> Array:
         x = as_image(self, inputs[0])
-        size, half = self.local_size, self.local_size // 2
+        size = self.local_size
+        border = (size // 2, (size - 1) // 2)
         if self.region_type == self.ACROSS_CHANNELS:
-            reach = min(half, len(x) - 1)
-            squares = np.pad(np.square(x), ((reach, reach), (0, 0), (0, 0)))
-            mean = sum(span(squares, 0, n, n + len(x)) for n in range(2 * reach + 1)) / size
+            before, after = (min(reach, len(x) - 1) for reach in border)
+            squares = np.pad(np.square(x), ((before, after), (0, 0), (0, 0)))
+            mean = sum(span(squares, 0, n, n + len(x)) for n in range(before + after + 1)) / size
         else:
-            border = (half, size - half - 1)
             require_size(self, x.shape, ((0, 0), border, border))
             squares = np.pad(np.square(x), ((0, 0), border, border))
             mean = pool(squares, (size, size), (1, 1), "sum") / size**2

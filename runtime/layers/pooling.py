@@ -184,6 +184,11 @@ class Pooling3D(_Pooling):
     def at_full_rank(self, x: Array) -> Array:
         return np.expand_dims(with_channels(x), 1)
 
+    def _border(self, sizes: Shape) -> Pads:
+        depth, *plane = super()._border(sizes)
+        # ncnn puts the odd slice of a SAME border behind, even for SAME_LOWER.
+        return (depth[::-1] if self.pad_mode == self.SAME_LOWER else depth, *plane)
+
 
 @register
 class StatisticsPooling(Layer):
