@@ -6,9 +6,10 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
+from ..kernels.calling import address_of
 from ..kernels.ir import CACHE_LINE
 from ..layer import Array
-from .constants import address_of, aligned_empty
+from .constants import aligned_empty
 from .steps import Buffer, Place, Step, parts
 
 # A kernel may load, though never use, up to a vector past a buffer's end.

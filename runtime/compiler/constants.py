@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from ..kernels.calling import address_of
 from ..kernels.ir import CACHE_LINE
 from ..layer import Array, Shape
 
@@ -28,10 +29,6 @@ def derived(weight: Array, purpose: Hashable, make: Callable[[], T]) -> T:
     if key not in known:
         known[key] = make()
     return known[key]
-
-
-def address_of(array: Array) -> int:
-    return array.ctypes.data
 
 
 def aligned_empty(shape: Shape, dtype: Any) -> Array:

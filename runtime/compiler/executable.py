@@ -1,7 +1,6 @@
 """A traced function, linked into a job that the native runner executes."""
 
 import ctypes
-import struct
 import time
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -9,25 +8,25 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernels import runner
+from ..kernels.calling import ABSOLUTE, address_of, argument_words
 from ..kernels.ir import CACHE_LINE
 from ..kernels.jit import function_address
 from ..kernels.target import Target
 from ..layer import Array
 from .arena import ARENA, plan_arena
-from .constants import address_of, aligned_empty
+from .constants import aligned_empty
 from .layout import dense
 from .nodes import Node, View
 from .operations import copy
-from .schedule import Scheduler, natural_format
-from .steps import DTYPE, FLOATS, Argument, Buffer, Place, Step, Table, parts
+from .schedule import Scheduler
+from .steps import DTYPE, FLOATS, Argument, Buffer, Place, Step, Table, natural_format, parts
 from .workers import run_job, yield_function
 
-# A run's table of base addresses starts with these two. The inputs and outputs follow.
-_ABSOLUTE, _ARENA, _FIRST_SLOT = 0, 1, 2
+# A run's table of base addresses has 0, the arena, then the inputs and the outputs.
+_ARENA, _FIRST_SLOT = 1, 2
 # Below this cost a step is over before a second thread could have fetched its share.
 _SMALLEST_SHARED_COST = 6_000
 _TASK_COST = 40_000
-_MOST_TASKS_PER_THREAD = 8
 
 
 class StepTime(NamedTuple):
@@ -146,18 +145,14 @@ class _Job:
         self.control_bytes = runner.control_bytes(len(steps), threads) + threads * scratch
 
     def _words(self, argument: Argument) -> Sequence[int]:
-        if isinstance(argument, int):
-            return (argument,)
-        if isinstance(argument, float):
-            return struct.unpack("i", np.float32(argument).tobytes())
         if isinstance(argument, Table):
             self._tables.append(np.array(argument.words, np.int64))
             return (address_of(self._tables[-1]),)
-        if isinstance(argument, np.ndarray):
-            return _ABSOLUTE, address_of(argument)
+        if not isinstance(argument, Place):
+            return argument_words(argument)
         buffer, start = argument.buffer, argument.layout.offset * argument.format.item_bytes
         if buffer.array is not None:
-            return _ABSOLUTE, address_of(buffer.array) + start
+            return ABSOLUTE, address_of(buffer.array) + start
         return (buffer.slot, start) if buffer.slot else (_ARENA, self._offsets[buffer] + start)
 
 
@@ -166,4 +161,4 @@ def _tasks_per_thread(step: Step, threads: int) -> int:
     if threads == 1 or step.units == 1 or step.cost < _SMALLEST_SHARED_COST:
         return 0
     wanted = int(step.cost / threads / _TASK_COST)
-    return max(min(wanted, step.units // threads, _MOST_TASKS_PER_THREAD), 1)
+    return max(min(wanted, step.units // threads, step.most_tasks), 1)

@@ -12,10 +12,11 @@ from ..kernels.target import Target
 from ..kernels.window import Window
 from ..layer import Array
 from .constants import derived
+from .lower_winograd import choose_tile_size, winograd_step
 from .nodes import Anchor, Convolution, Pool, Product, View
 from .packing import Columns, pack_depthwise, pack_panels
 from .programs import Work
-from .steps import FLOATS, Argument, Format, Place, Step, parts, power_of_two_below
+from .steps import FLOATS, Argument, Format, Place, Step, natural_format, parts, power_of_two_below
 from .tiling import choose_columns, choose_rows
 
 Read = Callable[[View, Format], Place]
@@ -38,7 +39,7 @@ def anchor_step(node: Anchor, work: Work, read: Read, pooled: Format, target: Ta
         return _product_step(node, work, read, target)
     assert isinstance(node, Convolution)
     if node.groups == len(node.weight) and node.weight.shape[1] == 1 and node.groups > 1:
-        source = read(x, FLOATS if x.scale is None else Format("s8", x.scale))
+        source = read(x, natural_format(x))
         weights = derived(node.weight, "depthwise", lambda: pack_depthwise(node.weight))
         return _window_step(node, "weigh", source, work, weights, target)
     return _convolution_step(node, work, read, target)
@@ -90,7 +91,10 @@ def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Encoding]:
 
 def _convolution_step(node: Convolution, work: Work, read: Read, target: Target) -> Step:
     dot, encoding = _arithmetic(node, target)
-    source = read(node.views[0], Format(encoding, node.views[0].scale))
+    x = node.views[0]
+    if size := choose_tile_size(node, dot, target):
+        return winograd_step(node, size, read(x, natural_format(x)), work, target)
+    source = read(x, Format(encoding, x.scale))
     outputs, channels, kernel_h, kernel_w = node.weight.shape
     _, stride, dilation = node.window
     row, pixel, _ = source.strides

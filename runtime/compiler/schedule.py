@@ -16,13 +16,7 @@ from .lower_loops import border_step, copy_step, elementwise_step, is_transposit
 from .nodes import Anchor, Assembly, Constant, Map, Node, Pool, Reduction, Source, View
 from .operations import whole
 from .programs import Work
-from .steps import FLOATS, Buffer, Format, Place, Step
-
-
-def natural_format(view: View) -> Format:
-    if view.scale is not None:
-        return Format("s8", view.scale)
-    return Format("i32") if view.node.holds_sums else FLOATS
+from .steps import FLOATS, Buffer, Format, Place, Step, natural_format
 
 
 class Scheduler:

@@ -12,6 +12,7 @@ from ..kernels.program import KIND, UNSIGNED_OFFSET, Encoding
 from ..layer import Array
 from ..primitives import quantize
 from .layout import Layout
+from .nodes import View
 
 DTYPE: dict[Encoding, Any] = {
     "f32": np.float32,
@@ -42,6 +43,13 @@ class Format(NamedTuple):
 
 
 FLOATS = Format("f32")
+
+
+def natural_format(view: View) -> Format:
+    """The one that NumPy would hold the view in."""
+    if view.scale is not None:
+        return Format("s8", view.scale)
+    return Format("i32") if view.node.holds_sums else FLOATS
 
 
 class Buffer:
@@ -82,7 +90,6 @@ class Table(NamedTuple):
     words: Sequence[int]
 
 
-# A Place or an array is passed as an address, and a float as its float32 bits.
 Argument = int | float | Place | Table | Array
 
 
@@ -93,6 +100,8 @@ class Step(NamedTuple):
     # A rough count of vector instructions, which decides whether threads are worth waking.
     cost: float
     scratch_bytes: int = 0
+    # For each thread. More tasks even out the threads' speeds.
+    most_tasks: int = 8
     # The next step writes elsewhere and need not wait for this one.
     overlaps_next: bool = False
     layer: str = ""

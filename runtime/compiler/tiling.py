@@ -2,7 +2,7 @@
 
 import functools
 
-from ..kernels.dots import Dot, spare_registers
+from ..kernels.dots import DEPTH, Dot, spare_registers
 from ..kernels.target import Target
 from .packing import Columns
 from .steps import parts
@@ -12,6 +12,7 @@ _MOST_ROWS = 8
 _MOST_VECTORS = 5
 # Two multiplies and two loads start per cycle, and a sum is ready after about four.
 _PORTS, _LATENCY = 2, 4
+_TILE_START = 10
 
 
 def _most_rows(vectors: int, dot: Dot, target: Target) -> int:
@@ -36,6 +37,16 @@ def choose_columns(count: int, dot: Dot, target: Target) -> Columns:
     return min((Columns(count, n, target.lanes) for n in range(1, _MOST_VECTORS + 1)), key=cost)
 
 
+def product_cycles(pixels: int, outputs: int, depth: int, dot: Dot, target: Target) -> float:
+    columns = choose_columns(outputs, dot, target)
+    rows = choose_rows(pixels, columns.vectors, dot, target)
+    # Each spare register stands for one more instruction in a step, partly on other ports.
+    step = _cycles(rows, columns.vectors) * (1, 1.3, 2)[spare_registers(dot, target)]
+    tile = step * parts(depth, DEPTH[dot]) + rows * columns.vectors + _TILE_START
+    return columns.blocks * parts(pixels, rows) * tile
+
+
+@functools.lru_cache(maxsize=4096)
 def choose_rows(pixels: int, vectors: int, dot: Dot, target: Target) -> int:
     """The full tile, unless a shorter one wastes much less: each new one is another compile."""
     most = _most_rows(vectors, dot, target)

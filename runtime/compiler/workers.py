@@ -5,23 +5,13 @@ import functools
 import os
 import sys
 import threading
-from collections.abc import Callable
 
 import numpy as np
 
-from ..kernels.jit import Kernel, function_address
+from ..kernels.calling import address_of, native
 from ..kernels.runner import BOARD_WORDS, Lead, Serve
 from ..kernels.target import Target
-from .constants import address_of, aligned_empty
-
-_POINTER, _INTEGER = ctypes.c_void_p, ctypes.c_int64
-# ctypes releases the GIL for the length of a call.
-_KERNEL = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _INTEGER, _INTEGER, _POINTER)
-
-
-@functools.cache
-def native(kernel: Kernel, target: Target, _kind: type) -> Callable[..., None]:
-    return _KERNEL(function_address(kernel, target))
+from .constants import aligned_empty
 
 
 @functools.cache
@@ -31,13 +21,13 @@ def yield_function() -> int:
         function = ctypes.windll.kernel32.SwitchToThread
     else:
         function = ctypes.CDLL(None).sched_yield
-    return ctypes.cast(function, _POINTER).value or 0
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 class _Worker(threading.Thread):
     def __init__(self, crew: "_Crew", number: int, target: Target) -> None:
         super().__init__(name=f"ncnnq-{number}", daemon=True)
-        self.crew, self.number, self.serve = crew, number, native(Serve(), target, Serve)
+        self.crew, self.number, self.serve = crew, number, native(Serve(), target)
         self.alarm = threading.Event()
 
     def run(self) -> None:
@@ -71,7 +61,7 @@ def _crew(process: int) -> _Crew:
 
 def run_job(job: int, bases: object, control: int, threads: int, target: Target) -> None:
     """Run a job's steps. While the workers help another caller, this one runs alone."""
-    lead, crew = native(Lead(), target, Lead), _crew(os.getpid())
+    lead, crew = native(Lead(), target), _crew(os.getpid())
     if threads > 1 and crew.engaged.acquire(blocking=False):
         try:
             crew.wake(threads - 1, target)

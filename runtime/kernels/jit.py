@@ -5,6 +5,7 @@ import functools
 import hashlib
 import os
 import threading
+from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -17,7 +18,7 @@ _TRIPLES = {"x86": "x86_64-unknown-linux-gnu", "arm": "aarch64-unknown-linux-gnu
 _DIGEST_BYTES = 16
 
 
-class Kernel(Protocol):
+class Kernel(Hashable, Protocol):
     """A hashable record whose repr says all that `emit` depends on, besides the target."""
 
     def emit(self, code: Code, target: Target) -> None: ...

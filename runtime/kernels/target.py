@@ -56,8 +56,10 @@ def host_targets() -> tuple[Target, ...]:
 
 def current_target() -> Target:
     """The best target for this CPU, unless NCNNQ_TARGET names a lower one."""
+    name = os.environ.get("NCNNQ_TARGET")
+    if not name:
+        return host_targets()[0]
     available = {target.name: target for target in host_targets()}
-    name = os.environ.get("NCNNQ_TARGET") or next(iter(available))
     if name not in available:
         raise DataError(f"NCNNQ_TARGET is {name}, but this CPU runs {', '.join(available)}")
     return available[name]

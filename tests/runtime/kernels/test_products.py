@@ -5,6 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
+from ncnnq.runtime.compiler import lower_anchors
 from ncnnq.runtime.primitives import convolve, convolve_transposed, matmul, pool, quantize
 from support.graphs import noise
 from support.tracing import check_compiled, every_target, run_compiled
@@ -146,3 +147,25 @@ def test_transposed_convolution(kernel, stride, dilation, groups):
     check_compiled(
         lambda x: convolve_transposed(x, weight, stride, dilation, groups), noise((6, 5, 7))
     )
+
+
+@every_target
+@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize(("channels", "outputs", "side"), [(1, 3, 6), (35, 70, 13), (64, 16, 40)])
+def test_winograd(monkeypatch, target, size, channels, outputs, side):
+    monkeypatch.setattr(lower_anchors, "choose_tile_size", lambda *_: size)
+    shape = (channels, outputs, (3, 3), (1, 1), (1, 1), 1, side, side + 3)
+    for values in [(FULL, FULL), ([127], [-127]), ([-127, 127], [-127, 127])]:
+        x, weight = _operands(shape, values)
+        expected = integer_convolution(x, weight, *shape[3:6])
+        floats = weight.astype(np.float32)
+        exact, rounded = run_compiled(
+            lambda x, weight=weight, floats=floats: [
+                convolve(x, weight, (1, 1), (1, 1)),
+                convolve(x.astype(np.float32), floats, (1, 1), (1, 1)),
+            ],
+            x,
+            target=target,
+        )
+        np.testing.assert_array_equal(exact, expected)
+        np.testing.assert_allclose(rounded, expected, 0, 2e-5 * np.abs(expected).max())

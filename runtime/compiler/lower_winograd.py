@@ -1,0 +1,116 @@
+"""Deciding whether a 3x3 convolution is quicker by Winograd's method, and the step for it."""
+
+import numpy as np
+
+from ..kernels.dots import DEPTH, Dot
+from ..kernels.gemm import STEP_BYTES
+from ..kernels.ir import CACHE_LINE
+from ..kernels.target import Target
+from ..kernels.winograd import VARIANTS, Winograd
+from ..layer import Array
+from ..primitives import INT8_MAX
+from .constants import derived
+from .nodes import Convolution, Geometry
+from .packing import pack_panels
+from .programs import Work
+from .steps import Place, Step, parts, power_of_two_below
+from .tiling import choose_columns, choose_rows, product_cycles
+
+_GEOMETRY = Geometry((3, 3), (1, 1), (1, 1))
+# Cycles per point of a tile, for a vector of inputs and for a vector of outputs.
+_INPUT_CYCLES, _OUTPUT_CYCLES = 2.5, 3.5
+# Weights come from the shared cache or from memory, at about this many bytes per cycle.
+_WEIGHT_BYTES_PER_CYCLE = 10
+# A span's transformed inputs and products should stay in the core's own cache.
+_SPAN_BYTES = 384 * 1024
+_FEWEST_SPANS_TO_SHARE = 4
+
+
+def _dot(node: Convolution) -> Dot:
+    return "words" if node.holds_sums else "float"
+
+
+def _cycles(node: Convolution, dot: Dot, rows: int, depth: int, target: Target) -> float:
+    """Of a product with `rows` rows, which takes `depth` weights per output channel."""
+    outputs = len(node.weight)
+    fetching = outputs * depth * STEP_BYTES / DEPTH[dot] / _WEIGHT_BYTES_PER_CYCLE
+    multiplying = product_cycles(rows, outputs, depth, dot, target)
+    return max(fetching, multiplying) + 0.3 * min(fetching, multiplying)
+
+
+def choose_tile_size(node: Convolution, direct: Dot, target: Target) -> int | None:
+    """None where the direct product is quicker, or where Winograd's would not be exact."""
+    if node.window != _GEOMETRY or node.groups > 1 or (node.holds_sums and target.family != "x86"):
+        return None
+    (height, width, outputs), channels, dot = node.shape, node.weight.shape[1], _dot(node)
+    costs: dict[int | None, float] = {
+        None: _cycles(node, direct, height * width, 9 * channels, target)
+    }
+    for size in VARIANTS:
+        tiles, points = parts(height, size) * parts(width, size), (size + 2) ** 2
+        input_width = min(power_of_two_below(channels), target.lanes * DEPTH[dot])
+        transforms = _INPUT_CYCLES * parts(channels, input_width)
+        transforms += _OUTPUT_CYCLES * parts(outputs, target.lanes)
+        if size <= min(height, width):
+            costs[size] = points * (
+                _cycles(node, dot, tiles, channels, target) + tiles * transforms
+            )
+    ranked = sorted(costs, key=costs.__getitem__)
+    return next(size for size in ranked if size is None or _is_exact(node, size))
+
+
+def _is_exact(node: Convolution, size: int) -> bool:
+    if not node.holds_sums:
+        return True
+    weight = node.weight
+    largest = derived(
+        weight, "largest sum", lambda: int(np.abs(weight, dtype=np.int16).sum((1, 2, 3)).max())
+    )
+    return largest * INT8_MAX < 2 ** (31 - VARIANTS[size].lost_bits)
+
+
+def _transformed(weight: Array, size: int) -> Array:
+    """(points, outputs, 1, channels). float32 holds the integer form exactly."""
+    variant = VARIANTS[size]
+    matrix = np.array(variant.filter_matrix) / (1 if weight.dtype == np.int8 else variant.gain)
+    taps = weight.reshape(-1, 9).astype(np.float32, copy=False)
+    points = np.kron(matrix, matrix).astype(np.float32) @ taps.T
+    return points.reshape(-1, len(weight), 1, weight.shape[1])
+
+
+def winograd_step(node: Convolution, size: int, source: Place, work: Work, target: Target) -> Step:
+    (height, width, outputs), channels, dot = node.shape, node.weight.shape[1], _dot(node)
+    columns = choose_columns(outputs, dot, target)
+    panels = derived(
+        node.weight,
+        ("winograd", size, columns),
+        lambda: pack_panels(_transformed(node.weight, size), dot, columns),
+    )
+    across = parts(width, size)
+    tiles = across * parts(height, size)
+    rows = choose_rows(tiles, columns.vectors, dot, target)
+    input_width = min(power_of_two_below(channels), target.lanes * DEPTH[dot])
+    program, words = work.bind()
+    kernel = Winograd(size, dot, rows, columns.vectors, columns.width, input_width, program)
+
+    run = STEP_BYTES * parts(channels, DEPTH[dot])
+    tile_bytes = CACHE_LINE * (parts(len(panels) * run, CACHE_LINE) + 1)
+    bytes_per_tile = tile_bytes + kernel.product_bytes(target)
+    # Each span reads all the weights again, so large weights call for long spans.
+    room = max(_SPAN_BYTES, panels.nbytes // 4)
+    span = rows * parts(parts(tiles, rows), parts(tiles * bytes_per_tile, room))
+    spans = parts(tiles, span)
+    return Step(
+        kernel,
+        [
+            *(source, panels, np.array(columns.firsts(), np.int64)),
+            *(*source.strides[:2], channels, run, tile_bytes, panels[0, 0].nbytes),
+            *(height, width, across, tiles, span, columns.blocks),
+            *words,
+        ],
+        spans * columns.blocks,
+        tiles * len(panels) * columns.blocks * columns.vectors * (run / STEP_BYTES + 8),
+        scratch_bytes=span * bytes_per_tile,
+        # Every task that starts within a span transforms its inputs again.
+        most_tasks=max(spans // _FEWEST_SPANS_TO_SHARE, 1),
+    )
