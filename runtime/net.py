@@ -49,7 +49,7 @@ class Net:
     def _adopt(self, graph: Graph) -> None:
         self.graph = graph
         self._output_names = graph.output_names
-        self._batch_ranks = {name: _batch_rank(graph, name) for name in graph.input_names}
+        self._image_inputs = {name for name in graph.input_names if _takes_images(graph, name)}
         self._compiles_whole = all(layer.traced or isinstance(layer, Input) for layer in graph)
         self._started: Engine | None = None
 
@@ -77,7 +77,7 @@ class Net:
 
     @property
     def input_names(self) -> list[str]:
-        return list(self._batch_ranks)
+        return self.graph.input_names
 
     @property
     def output_names(self) -> list[str]:
@@ -109,13 +109,15 @@ class Net:
         """The graph's outputs, or any blobs. `inputs` may hold inner blobs too.
 
         A batch runs one sample per thread. It is a list of such dicts, which gives a list, or
-        arrays with a leading batch axis, which give arrays with one.
+        images as (n, c, h, w), which give arrays with a leading batch axis.
         """
         names = self._wanted(outputs)
         if isinstance(inputs, list | tuple):
             return self._run_batch([self._arrays(sample) for sample in inputs], names)
         arrays = self._arrays(inputs)
-        if not any(array.ndim == self._batch_ranks.get(name) for name, array in arrays.items()):
+        if not any(
+            array.ndim == 4 and name in self._image_inputs for name, array in arrays.items()
+        ):
             return self._engine.run(arrays, names, self.threads)
         if len({len(array) for array in arrays.values()}) > 1:
             raise DataError("every input of a batch needs the same number of samples")
@@ -176,12 +178,13 @@ class Net:
         return array if array.dtype == np.int8 else array.astype(np.float32, copy=False)
 
 
-def _batch_rank(graph: Graph, name: str) -> int | None:
-    """The rank of a batch for this input, if the model tells what the rank of one sample is."""
+def _takes_images(graph: Graph, name: str) -> bool:
+    """Whether this input is surely (c, h, w), so that a fourth axis can only be a batch."""
     layer = graph.producer(name)
-    if any(isinstance(reader, Convolution) for reader in graph.readers(name)):
-        return 4
-    return len(layer.shape) + 1 if isinstance(layer, Input) and layer.shape else None
+    return (isinstance(layer, Input) and len(layer.shape or ()) == 3) or any(
+        isinstance(reader, Convolution) and graph.origin(reader.inputs[0]) == name
+        for reader in graph.readers(name)
+    )
 
 
 class Extractor:

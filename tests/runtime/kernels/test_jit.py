@@ -1,0 +1,63 @@
+import os
+import subprocess
+import sys
+
+import pytest
+
+from ncnnq.runtime import DataError
+from ncnnq.runtime.kernels.gemm import Gemm
+from ncnnq.runtime.kernels.jit import assembly
+from ncnnq.runtime.kernels.program import Access, Program, Store
+from ncnnq.runtime.kernels.target import TARGETS, current_target
+
+SCRIPT = """
+import numpy as np
+from ncnnq.runtime.counting import peak
+assert peak(np.arange(-40.0, 9.0)) == 40
+"""
+
+
+def run_with_cache(folder, copies=1):
+    environment = os.environ | {"NCNNQ_CACHE": str(folder)}
+    command = [sys.executable, "-c", SCRIPT]
+    processes = [subprocess.Popen(command, env=environment) for _ in range(copies)]
+    assert [process.wait() for process in processes] == [0] * copies
+
+
+def test_the_cache_is_shared_safely_and_mends_itself(tmp_path):
+    run_with_cache(tmp_path, copies=3)
+    (entry,) = (path for path in tmp_path.rglob("*") if path.is_file())
+    whole = entry.read_bytes()
+    entry.write_bytes(whole[:100] + bytes(len(whole) - 100))
+    run_with_cache(tmp_path)
+    assert entry.read_bytes() == whole
+
+
+def test_a_cache_that_cannot_be_written_does_no_harm(tmp_path):
+    (tmp_path / "file").touch()
+    run_with_cache(tmp_path / "file" / "cache")
+
+
+@pytest.mark.parametrize(
+    ("name", "instruction"),
+    [
+        ("avx512vnni", "vpdpbusd"),
+        ("avx512", "vpmaddubsw"),
+        ("avxvnni", "vpdpbusd"),
+        ("avx2", "vpmaddubsw"),
+        ("sdot", "sdot"),
+        ("neon", "sadalp"),
+    ],
+)
+def test_each_target_multiplies_in_integers(name, instruction):
+    target = TARGETS[name]
+    program = Program((("root",),), (Store(0, Access("i32", ("stride", "stride"), "dense")),))
+    assert instruction in assembly(Gemm("bytes", 4, 2, target.lanes, True, program), target)
+
+
+def test_the_target_can_be_lowered(monkeypatch):
+    monkeypatch.setenv("NCNNQ_TARGET", "portable")
+    assert current_target().name == "portable"
+    monkeypatch.setenv("NCNNQ_TARGET", "z80")
+    with pytest.raises(DataError, match=r"this CPU runs .*portable"):
+        current_target()

@@ -1,0 +1,60 @@
+import errno
+import signal
+from pathlib import Path
+
+import pytest
+
+from ncnnq.runtime import DataError
+from ncnnq.runtime.files import check_outputs, write_atomically
+
+
+@pytest.fixture
+def pair(tmp_path):
+    paths = [tmp_path / "m.param", tmp_path / "m.bin"]
+    for path in paths:
+        path.write_bytes(b"old")
+    return paths
+
+
+def contents(pair):
+    return [path.read_bytes() for path in pair[0].parent.iterdir()]
+
+
+def test_a_full_disk_leaves_both_old_files(pair, monkeypatch):
+    write = Path.write_bytes
+
+    def fill_up(path, content):
+        write(path, content[:3])
+        if len(content) > 3:
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+    monkeypatch.setattr(Path, "write_bytes", fill_up)
+    with pytest.raises(DataError, match=r"m\.bin: cannot write it: No space"):
+        write_atomically({pair[0]: b"new", pair[1]: b"new weights"})
+    assert contents(pair) == [b"old", b"old"]
+
+
+def test_ctrl_c_between_the_renames_leaves_both_new_files(pair, monkeypatch):
+    replace = Path.replace
+
+    def interrupted(path, target):
+        replace(path, target)
+        signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(Path, "replace", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        write_atomically(dict.fromkeys(pair, b"new"))
+    assert contents(pair) == [b"new", b"new"]
+
+
+def test_bad_outputs_are_found_early(pair):
+    folder = pair[0].parent
+    for outputs, message in [
+        ([folder / "sub" / ".." / "m.bin"], "also an input"),
+        ([folder / "a", folder / "a"], "also another output"),
+        ([folder], "it is a folder"),
+        ([folder / "missing" / "a"], "cannot write it"),
+    ]:
+        with pytest.raises(DataError, match=message):
+            check_outputs(outputs, pair)
+    assert contents(pair) == [b"old", b"old"]
