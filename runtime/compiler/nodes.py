@@ -72,6 +72,8 @@ class Constant(Node):
     def __init__(self, array: Array) -> None:
         super().__init__(array.shape)
         self.array = array
+        # It is there before anything runs, so it never keeps work from joining an earlier kernel.
+        self.serial = -self.serial
 
 
 class Map(Node):

@@ -98,14 +98,14 @@ def test_quantized_copies(target, shape):
 
 
 def test_a_residual_block_is_one_kernel_per_convolution():
-    weight = np.ones((16, 16, 1, 1), np.int8)
+    weight, steps = np.ones((16, 16, 1, 1), np.int8), noise((16, 1, 1))
 
     def layer(x):
-        return convolve(quantize(x, 9.0), weight, (1, 1), (1, 1)).astype(np.float32) * 0.01
+        return convolve(quantize(x, 9.0), weight, (1, 1), (1, 1)).astype(np.float32) * steps
 
     def block(x):
         first = np.maximum(layer(x), 0.0)
-        return layer(np.concatenate([layer(first)[:, :, :] + first], 0))
+        return layer(layer(first) + first)
 
     kernels = compile_function(block, noise((16, 8, 8))).kernel_names
     assert kernels[kernels.index("Gemm") :] == ["Gemm"] * 3 + ["Transpose"]
