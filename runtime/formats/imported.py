@@ -7,12 +7,11 @@ from typing import NamedTuple
 from ..errors import DataError, suggestion
 from ..graph import Graph
 from ..layer import Array, Shape
+from ..layers.axes import AXIS_LETTERS
 from ..layers.wiring import Input, Split
 
 # Shapes in ncnn's order without a batch axis: by input name, or bare for a model with one input.
 Shapes = Mapping[str, Sequence[int]] | Sequence[int]
-# What ncnn calls the axes of a blob, by its rank.
-AXIS_LETTERS = ("", "w", "hw", "chw", "cdhw")
 
 
 class StoredScales(NamedTuple):
@@ -30,6 +29,8 @@ class Imported:
     notes: list[str] = field(default_factory=list)
     # By layer name, the scales of an already quantized model that ncnn can run safely.
     scales: dict[str, StoredScales] = field(default_factory=dict)
+    # What the check of a conversion found: the largest error as a share of its output's peak.
+    difference: float | None = None
 
 
 def shapes_by_name(shapes: Shapes | None, inputs: Sequence[str]) -> dict[str, Shape]:
@@ -49,7 +50,8 @@ def shapes_by_name(shapes: Shapes | None, inputs: Sequence[str]) -> dict[str, Sh
 
 def input_layer(name: str, blob: str, shape: Shape) -> Input:
     """An Input that states `shape`, unless that is empty."""
-    return Input(name, [], [blob], None, **dict(zip(AXIS_LETTERS[len(shape)], shape, strict=True)))
+    sizes = dict(zip(AXIS_LETTERS.get(len(shape), ""), shape, strict=True))
+    return Input(name, [], [blob], None, **sizes)
 
 
 def cut(graph: Graph, outputs: Sequence[str]) -> Graph:

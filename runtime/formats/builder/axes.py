@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from ...layers.reduction import Reduce
 from .core import Axes, Operand, Value, apply
 from .elementwise import broadcast_shapes, with_rank
 from .layout import (
@@ -24,7 +25,6 @@ from .sizes import Dim, Inexpressible, NeedsShape, derived, expression, is_fixed
 END = 2**31 - 1
 MAX_PIECES = 256
 # Each name's place is ncnn's number for it.
-_REDUCTIONS = ("sum", "asum", "sumsq", "mean", "max", "min", "prod", "l1", "l2", "logsum")
 _PAD_MODES = ("constant", "edge", "reflect")
 
 
@@ -179,7 +179,7 @@ def expand(x: Value, shape: Sequence[Dim]) -> Value:
 
 
 def reduce(name: str, x: Value, axes: Sequence[int], keepdims: bool = True) -> Value:
-    """sum, asum, sumsq, mean, max, min, prod, l2 or logsum over `axes`."""
+    """sum, asum, sumsq, mean, max, min, prod, l2 or log_sum over `axes`."""
     axes = sorted({x.axis(axis) for axis in axes})
     long = [axis for axis in axes if x.shape[axis] != 1]
     shape = resized(x.shape, dict.fromkeys(axes, 1))
@@ -192,7 +192,7 @@ def reduce(name: str, x: Value, axes: Sequence[int], keepdims: bool = True) -> V
             x = emit("Pooling", [x], shape, groups[:1], pooling_type=kind, global_pooling=1)
         else:
             params = {"axes": places or [0], "reduce_all": 0, "keepdims": 1, "fixbug0": 1}
-            x = emit("Reduction", [x], shape, groups, operation=_REDUCTIONS.index(name), **params)
+            x = emit("Reduction", [x], shape, groups, operation=Reduce[name.upper()], **params)
     return x if keepdims else squeeze(x, axes)
 
 

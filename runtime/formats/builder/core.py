@@ -10,10 +10,10 @@ import numpy as np
 
 from ...graph import Graph
 from ...layer import Array, Layer, layer_type
-from ..imported import AXIS_LETTERS, input_layer
+from ...layers.axes import AXIS_LETTERS, MAX_RANK
+from ..imported import input_layer
 from .sizes import Dims, Inexpressible, Size, is_fixed
 
-MAX_RANK = 4
 MAX_BLOB_VALUES = 2**29
 
 Axes = tuple[int, ...]

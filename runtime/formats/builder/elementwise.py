@@ -7,8 +7,11 @@ from dataclasses import replace
 import numpy as np
 
 from ...layer import FLOAT_MAX, Array
+from ...layers.arithmetic import Binary
+from ...layers.axes import MAX_RANK
+from ...layers.elementwise import Unary
 from ...layers.weighted import Weighted, per_channel
-from .core import MAX_RANK, Axes, Operand, Value, apply
+from .core import Axes, Operand, Value, apply
 from .layout import (
     arrange,
     arrange_array,
@@ -20,17 +23,10 @@ from .layout import (
 )
 from .sizes import Dims, Inexpressible, is_fixed
 
-# Each name's place is its `op_type`. An "r" swaps the operands.
-_BINARY = ("add", "sub", "mul", "div", "max", "min", "pow", "rsub", "rdiv", "rpow")
-_UNARY = (
-    *("abs", "neg", "floor", "ceil", "square", "sqrt", "rsqrt", "exp", "log", "sin", "cos", "tan"),
-    *("asin", "acos", "atan", "reciprocal", "tanh", "log10", "round", "trunc", "sign", "expm1"),
-    *("sinh", "asinh", "cosh", "acosh", "atanh", "log1p"),
-)
-
 
 def unary(name: str, x: Value) -> Value:
-    return apply("UnaryOp", x, op_type=_UNARY.index(name))
+    """One of UnaryOp's functions, such as "sqrt"."""
+    return apply("UnaryOp", x, op_type=Unary[name.upper()])
 
 
 def clip(x: Value, low: float = -FLOAT_MAX, high: float = FLOAT_MAX) -> Value:
@@ -42,7 +38,7 @@ def clip(x: Value, low: float = -FLOAT_MAX, high: float = FLOAT_MAX) -> Value:
 def binary(name: str, a: Operand, b: Operand) -> Value:
     """add, sub, mul, div, max, min or pow of two tensors, of which one may be a constant."""
     if not isinstance(a, Value):
-        a, b, name = b, a, f"r{name}" if f"r{name}" in _BINARY else name
+        a, b, name = b, a, f"r{name}" if f"R{name.upper()}" in Binary.__members__ else name
     assert isinstance(a, Value)
     shape = broadcast_shapes(a.shape, b.shape if isinstance(b, Value) else np.shape(b))
     a = with_rank(a, len(shape))
@@ -50,7 +46,7 @@ def binary(name: str, a: Operand, b: Operand) -> Value:
         return _with_constant(name, a, _array_with_rank(b, len(shape)), shape)
     b = with_rank(b, len(shape))
     if (a.shape, a.stored, a.long_axes) == (b.shape, b.stored, b.long_axes):
-        [blob] = a.builder.add("BinaryOp", [a.blob, b.blob], op_type=_BINARY.index(name))
+        [blob] = a.builder.add("BinaryOp", [a.blob, b.blob], op_type=Binary[name.upper()])
         return replace(a.builder.view(blob, a.stored, shape, []), order=a.order)
     groups = _common_groups([a, b], [a.shape, b.shape], shape)
     operands = [
@@ -62,7 +58,7 @@ def binary(name: str, a: Operand, b: Operand) -> Value:
         else arrange(x, groups)
         for x in (a, b)
     ]
-    return emit("BinaryOp", operands, shape, groups, op_type=_BINARY.index(name))
+    return emit("BinaryOp", operands, shape, groups, op_type=Binary[name.upper()])
 
 
 def scale_channels(x: Value, scale: Array, shift: Array, axis: int = 1) -> Value:
@@ -121,7 +117,7 @@ def _with_constant(name: str, x: Value, constant: Array, shape: Dims) -> Value:
             return _with_scalar(name, x, constant.item())
     groups = _common_groups([x], [x.shape, constant.shape], shape)
     blob = x.builder.constant(arrange_array(constant, groups))
-    return emit("BinaryOp", [arrange(x, groups), blob], shape, groups, op_type=_BINARY.index(name))
+    return emit("BinaryOp", [arrange(x, groups), blob], shape, groups, op_type=Binary[name.upper()])
 
 
 def _with_scalar(name: str, x: Value, scalar: float) -> Value:
@@ -133,7 +129,7 @@ def _with_scalar(name: str, x: Value, scalar: float) -> Value:
         return unary("reciprocal", result) if scalar < 0 else result
     if name == "pow" and scalar == 0.5:
         return unary("sqrt", x)
-    return apply("BinaryOp", x, op_type=_BINARY.index(name), with_scalar=1, b=scalar)
+    return apply("BinaryOp", x, op_type=Binary[name.upper()], with_scalar=1, b=scalar)
 
 
 def _as_affine(name: str, constant: Array) -> tuple[Array, Array] | None:

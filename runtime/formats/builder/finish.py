@@ -3,9 +3,10 @@
 from collections.abc import Mapping
 
 from ...graph import Graph
+from ...layers.axes import MAX_RANK
 from ...layers.wiring import Input, Split
 from .activations import recognise_activations
-from .core import MAX_RANK, Axes, Builder, Value, ncnn_name
+from .core import Axes, Builder, Value, ncnn_name
 from .layout import arrange
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from ...layer import Array
-from ..imported import AXIS_LETTERS
-from .core import MAX_RANK, Axes, Builder, Groups, Operand, Value, complete_order
+from ...layers.axes import AXIS_LETTERS, MAX_RANK
+from ...layers.shapes import axis_orders
+from .core import Axes, Builder, Groups, Operand, Value, complete_order
 from .sizes import Dim, Dims, Inexpressible, Size, expression, is_fixed, product
 
 
@@ -210,8 +211,7 @@ def _reorder(x: Value, target: Axes) -> Value:
     x = _restore(x, grouped_shape(x.shape, groups))
     places = [target.index(group[0]) if group else -1 for group in groups]
     moves = tuple(sorted(range(len(groups)), key=places.__getitem__))
-    # ncnn numbers the orders as they come in a dictionary.
-    order_type = list(itertools.permutations(range(len(groups)))).index(moves)
+    order_type = axis_orders(len(groups)).index(moves)
     stored = tuple(x.stored[axis] for axis in moves)
     x = _once("Permute", x, [x.blob], stored, order_type=order_type)
     return replace(x, order=complete_order(target, x.ndim))

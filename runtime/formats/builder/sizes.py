@@ -25,7 +25,7 @@ _OPERATORS: dict[str, Callable[..., Any]] = {
     "-": operator.sub,
     "*": operator.mul,
     "/": lambda a, b: a / (b or 1),
-    "//": lambda a, b: a // (b or 1),
+    "//": lambda a, b: int(a / (b or 1)),
     "min": min,
     "max": max,
     "floor": math.floor,

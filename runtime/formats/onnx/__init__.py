@@ -1,0 +1,7 @@
+"""The ONNX importer. Import this package only where it is used: it imports onnx."""
+
+from .importer import import_onnx, read_onnx
+from .registry import OPERATORS
+from .source import onnx_files
+
+__all__ = ["OPERATORS", "import_onnx", "onnx_files", "read_onnx"]

@@ -1,0 +1,242 @@
+"""Element-wise operators, activations and reductions. Booleans are the floats 0 and 1."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+from onnx import TensorProto
+
+from ....layer import FLOAT_MAX
+from ... import builder as ncnn
+from ...builder import Operand, Value, apply, binary, unary
+from ..registry import operator, require
+from ..source import FLOAT_TYPES
+
+
+def _function(name: str, x: Value) -> Value:
+    return unary(name, x)
+
+
+def _layer(kind: str, x: Value) -> Value:
+    return apply(kind, x)
+
+
+def _chain(name: str, *operands: Operand) -> Operand:
+    if name in ("add", "max", "min"):
+        # Start with a tensor that is computed, so that each step has one.
+        operands = tuple(sorted(operands, key=lambda x: not isinstance(x, Value)))
+    return functools.reduce(functools.partial(binary, name), operands)
+
+
+def _reduction(
+    name: str,
+    x: Value,
+    axes: Sequence[int] = (),
+    *,
+    keepdims: int = 1,
+    noop_with_empty_axes: int = 0,
+) -> Value:
+    if not axes and noop_with_empty_axes:
+        x, axes, keepdims = ncnn.unsqueeze(x, [0]), [0], 0
+    axes = axes or range(x.ndim)
+    if name != "log_sum_exp":
+        return ncnn.reduce(name, x, axes, bool(keepdims))
+    # ncnn's own form overflows from 89 on.
+    peak = ncnn.reduce("max", x, axes)
+    total = ncnn.reduce("log_sum", unary("exp", binary("sub", x, peak)), axes)
+    y = binary("add", total, peak)
+    return y if keepdims else ncnn.squeeze(y, axes)
+
+
+for _name in (
+    *("Abs", "Neg", "Floor", "Ceil", "Round", "Sign", "Sqrt", "Exp", "Log", "Reciprocal"),
+    *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
+):
+    operator(_name)(functools.partial(_function, _name))
+for _name in ("Sigmoid", "TanH", "Erf", "Mish"):
+    operator(_name.capitalize())(functools.partial(_layer, _name))
+for _name in ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min"):
+    operator(_name)(functools.partial(_chain, _name.lower()))
+for _name, _same in {"Sum": "add", "And": "min", "Or": "max"}.items():
+    operator(_name)(functools.partial(_chain, _same))
+for _name in ("Sum", "Mean", "Max", "Min", "Prod", "L2"):
+    operator(f"Reduce{_name}")(functools.partial(_reduction, _name.lower()))
+for _name, _same in {
+    "L1": "asum",
+    "SumSquare": "sumsq",
+    "LogSum": "log_sum",
+    "LogSumExp": "log_sum_exp",
+}.items():
+    operator(f"Reduce{_name}")(functools.partial(_reduction, _same))
+
+
+@operator("Mean")
+def mean(*operands: Operand) -> Value:
+    return binary("div", _chain("add", *operands), len(operands))
+
+
+@operator("Relu")
+def relu(x: Value) -> Value:
+    return ncnn.clip(x, 0)
+
+
+@operator("LeakyRelu")
+def leaky_relu(x: Value, *, alpha: float = 0.01) -> Value:
+    return apply("ReLU", x, slope=alpha)
+
+
+@operator("PRelu")
+def prelu(x: Value, slope: Operand) -> Value:
+    return ncnn.prelu(x, slope)
+
+
+@operator("Clip")
+def clip(x: Value, min: float = -FLOAT_MAX, max: float = FLOAT_MAX) -> Value:
+    return ncnn.clip(x, min, max)
+
+
+@operator("Elu")
+def elu(x: Value, *, alpha: float = 1.0) -> Value:
+    return apply("ELU", x, alpha=alpha)
+
+
+@operator("Celu")
+def celu(x: Value, *, alpha: float = 1.0) -> Value:
+    return apply("CELU", x, alpha=alpha)
+
+
+@operator("Selu")
+def selu(x: Value, *, alpha: float = 1.67326319, gamma: float = 1.05070102) -> Value:
+    return apply("SELU", x, alpha=alpha, lambda_=gamma)
+
+
+@operator("Gelu")
+def gelu(x: Value, *, approximate: str = "none") -> Value:
+    return apply("GELU", x, fast_gelu=int(approximate == "tanh"))
+
+
+@operator("HardSigmoid")
+def hard_sigmoid(x: Value, *, alpha: float = 0.2, beta: float = 0.5) -> Value:
+    if alpha <= 0:
+        return ncnn.clip(binary("add", binary("mul", x, alpha), beta), 0, 1)
+    return apply("HardSigmoid", x, alpha=alpha, beta=beta)
+
+
+@operator("HardSwish")
+def hard_swish(x: Value) -> Value:
+    return apply("HardSwish", x, alpha=1 / 6, beta=0.5)
+
+
+@operator("Swish")
+def swish(x: Value, *, alpha: float = 1.0) -> Value:
+    return binary("div", apply("Swish", binary("mul", x, alpha)), alpha)
+
+
+@operator("Softplus")
+def softplus(x: Value) -> Value:
+    # ncnn's layer overflows from 89 on. From 20 on, the function is x in float32.
+    return binary("max", apply("Softplus", binary("min", x, 20)), x)
+
+
+@operator("Softsign")
+def softsign(x: Value) -> Value:
+    return binary("div", x, binary("add", unary("abs", x), 1))
+
+
+@operator("Shrink")
+def shrink(x: Value, *, bias: float = 0.0, lambd: float = 0.5) -> Value:
+    return apply("Shrink", x, bias=bias, lambd=lambd)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Value, *, alpha: float = 1.0) -> Value:
+    return binary("mul", x, apply("Threshold", x, threshold=alpha))
+
+
+@operator("Softmax", since=13)
+def softmax(x: Value, *, axis: int = -1) -> Value:
+    return ncnn.softmax(x, axis)
+
+
+@operator("Softmax")
+def flat_softmax(x: Value, *, axis: int = 1) -> Value:
+    """Before opset 13, the axes from `axis` on count as one."""
+    rows = ncnn.reshape(x, (*x.shape[: x.axis(axis)], -1))
+    return ncnn.reshape(ncnn.softmax(rows, -1), x.shape)
+
+
+@operator("LogSoftmax", since=13)
+def log_softmax(x: Value, *, axis: int = -1) -> Value:
+    return _log_softmax(x, [axis])
+
+
+@operator("LogSoftmax")
+def flat_log_softmax(x: Value, *, axis: int = 1) -> Value:
+    return _log_softmax(x, range(x.axis(axis), x.ndim))
+
+
+def _log_softmax(x: Value, axes: Sequence[int]) -> Value:
+    x = binary("sub", x, ncnn.reduce("max", x, axes))
+    return binary("sub", x, ncnn.reduce("log_sum", unary("exp", x), axes))
+
+
+@operator("CumSum")
+def cumulative_sum(x: Value, axis: int, *, exclusive: int = 0, reverse: int = 0) -> Value:
+    axis = x.axis(axis)
+    x = ncnn.flip(x, axis) if reverse else x
+    if exclusive:
+        shift = [(int(other == axis), 0) for other in range(x.ndim)]
+        x = ncnn.crop(ncnn.pad(x, shift), axis, 0, -1)
+    x = ncnn.cumulative_sum(x, axis)
+    return ncnn.flip(x, axis) if reverse else x
+
+
+@operator("Cast")
+def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+    if to == TensorProto.BOOL:
+        return greater(unary("abs", x), 0)
+    require(to in FLOAT_TYPES, "integer tensors")
+    return x
+
+
+@operator("CastLike")
+def cast_like(x: Operand, like: Operand, *, saturate: int = 1) -> Operand:
+    require(isinstance(like, Value) or np.asarray(like).dtype == np.float32, "integer tensors")
+    return x if isinstance(x, Value) else np.asarray(x, np.float32)
+
+
+@operator("Greater")
+def greater(a: Operand, b: Operand) -> Value:
+    return apply("Threshold", binary("sub", a, b))
+
+
+@operator("Less")
+def less(a: Operand, b: Operand) -> Value:
+    return greater(b, a)
+
+
+@operator("Not")
+def negation(x: Value) -> Value:
+    return binary("sub", 1, x)
+
+
+@operator("GreaterOrEqual")
+def greater_or_equal(a: Operand, b: Operand) -> Value:
+    return negation(less(a, b))
+
+
+@operator("LessOrEqual")
+def less_or_equal(a: Operand, b: Operand) -> Value:
+    return negation(greater(a, b))
+
+
+@operator("Equal")
+def equal(a: Operand, b: Operand) -> Value:
+    return negation(greater(unary("abs", binary("sub", a, b)), 0))
+
+
+@operator("Where")
+def where(condition: Value, a: Value, b: Value) -> Value:
+    # Clipping keeps an infinity on the side that is not chosen from turning into NaN.
+    chosen = binary("mul", ncnn.clip(a), condition)
+    return binary("add", chosen, binary("mul", ncnn.clip(b), negation(condition)))

@@ -1,0 +1,109 @@
+"""Groups of nodes that one ncnn layer does better.
+
+A pattern is tried at its last node. The layers of the earlier ones are dropped if unused.
+Activations and channel shuffles need no pattern: the builder recognises them.
+"""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from onnx import NodeProto
+
+from .. import builder as ncnn
+from ..builder import END, Operand, Value
+from ..builder.sizes import is_fixed
+from .source import attributes
+
+
+class History(NamedTuple):
+    """The tensors so far, and the node that made each."""
+
+    tensors: Mapping[str, Operand]
+    makers: Mapping[str, NodeProto]
+
+    def inputs(self, name: str, *kinds: str) -> list[str]:
+        """What the node that made `name` read, if it is of one of these kinds."""
+        node = self.makers.get(name)
+        return list(node.input) if node and node.op_type in kinds else []
+
+    def setting(self, name: str, index: int, attribute: str) -> Any:
+        """A list that the node that made `name` has as an input or as an attribute."""
+        node = self.makers[name]
+        if index >= len(node.input) or not node.input[index]:
+            return attributes(node).get(attribute, [])
+        x = self.tensors[node.input[index]]
+        return [] if isinstance(x, Value) else np.ravel(x).tolist()
+
+    def scalar(self, name: str) -> float | None:
+        x = self.tensors[name]
+        return x.item() if isinstance(x, np.ndarray) and x.size == 1 and x.dtype != object else None
+
+
+def match(node: NodeProto, history: History) -> Value | None:
+    if node.op_type == "Div":
+        return _layer_norm(node, history)
+    return _focus(node, history) if node.op_type == "Concat" else None
+
+
+def _layer_norm(node: NodeProto, history: History) -> Value | None:
+    """(x - mean(x)) / sqrt(mean((x - mean(x)) ** 2) + eps)"""
+    centred, deviation = node.input
+    try:
+        [padded] = history.inputs(deviation, "Sqrt")
+        variance, eps = sorted(
+            history.inputs(padded, "Add"), key=lambda name: history.scalar(name) is not None
+        )
+        squares, *_ = history.inputs(variance, "ReduceMean")
+        base, power = history.inputs(squares, "Pow", "Mul")
+        name, mean = history.inputs(centred, "Sub")
+    except ValueError:
+        return None
+    x, epsilon = history.tensors[name], history.scalar(eps)
+    is_square = history.scalar(power) == 2 if history.inputs(squares, "Pow") else power == base
+    if not (
+        isinstance(x, Value)
+        and epsilon is not None
+        and is_square
+        and history.inputs(base, "Sub") == [name, mean]
+        and history.inputs(mean, "ReduceMean")[:1] == [name]
+    ):
+        return None
+    axes, others = ({*map(x.axis, history.setting(item, 1, "axes"))} for item in (mean, variance))
+    kept = all(attributes(history.makers[item]).get("keepdims", 1) for item in (mean, variance))
+    if not (axes and axes == others and kept and is_fixed(*(x.shape[axis] for axis in axes))):
+        return None
+    return ncnn.layer_norm(x, sorted(axes), epsilon)
+
+
+def _focus(node: NodeProto, history: History) -> Value | None:
+    """YOLOv5's Focus: every other row and column, four times over, joined along the channels."""
+    if len(node.input) != 4 or attributes(node)["axis"] != 1:
+        return None
+    sources, blocks = set(), []
+    for name in node.input:
+        offsets: dict[int, int] = {}
+        while len(offsets) < 2 and history.inputs(name, "Slice"):
+            x = history.tensors[history.inputs(name, "Slice")[0]]
+            if not isinstance(x, Value) or x.ndim != 4 or x.shape[0] != 1:
+                return None
+            cuts = [history.setting(name, index, "") for index in range(1, 5)]
+            for start, end, axis, step in zip(*cuts, strict=False):
+                size = x.shape[axis]
+                whole = is_fixed(end) and end >= (size if is_fixed(size) else END)
+                if step != 2 or start not in (0, 1) or not whole or axis % 4 in offsets:
+                    return None
+                offsets[axis % 4] = start
+            if not all(cuts):
+                return None
+            name = history.inputs(name, "Slice")[0]
+        if offsets.keys() != {2, 3}:
+            return None
+        sources.add(name)
+        blocks.append(2 * offsets[2] + offsets[3])
+    if len(sources) > 1 or len(set(blocks)) < 4:
+        return None
+    x = history.tensors[sources.pop()]
+    assert isinstance(x, Value)
+    parts = ncnn.split(ncnn.space_to_depth(x, 2, channels_first=False), 1, [x.shape[1]] * 4)
+    return ncnn.concat([parts[block] for block in blocks], 1)

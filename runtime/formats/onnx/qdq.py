@@ -1,0 +1,172 @@
+"""Quantized models in QDQ form: back to float, keeping the scales that ncnn can use."""
+
+from collections import Counter
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from onnx import NodeProto, helper
+
+from ...graph import Graph
+from ...layer import Array
+from ...layers.convolution import ConvolutionDepthWise
+from ...layers.weighted import Quantizable, per_channel
+from ...primitives import INT8_MAX
+from ..builder import ncnn_name
+from ..imported import StoredScales
+from .evaluator import run_node
+from .source import Source, attributes, name_of, pruned
+
+_FP16_MAX = float(np.finfo(np.float16).max)
+_ASYMMETRIC = "its input is not symmetric int8"
+
+
+class Quantized(NamedTuple):
+    """A weighted node of a QDQ model: the step of its input, and its weights as whole numbers."""
+
+    step: float | None
+    # For each output channel, the largest magnitude.
+    peaks: Array
+
+
+class _Grid(NamedTuple):
+    """The values that a quantized activation can take."""
+
+    step: float
+    low: float
+    high: float
+
+    @property
+    def is_symmetric(self) -> bool:
+        return abs(self.high / self.step - INT8_MAX) < 0.5 and self.low < -self.high + self.step / 2
+
+
+def dequantize(source: Source) -> tuple[Source, dict[str, Quantized] | None]:
+    """The float model, and its quantized nodes by name. None if the model was float already."""
+    if not any(node.op_type == "DequantizeLinear" for node in source.nodes):
+        return source, None
+    constants = dict(source.constants)
+    makers = {name: node for node in source.nodes for name in node.output}
+    grids: dict[str, _Grid] = {}
+    # The steps of each dequantized constant.
+    steps: dict[str, Array] = {}
+    quantized: dict[str, Quantized] = {}
+    nodes = []
+    for node in source.nodes:
+        kind, first = node.op_type, next(iter(node.input), "")
+        is_constant = all(name in constants for name in node.input if name)
+        if is_constant and kind in ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity"):
+            standard = helper.make_node(kind, node.input, node.output, **attributes(node))
+            [constants[node.output[0]]] = run_node(standard, constants, source.opset)
+            if kind == "DequantizeLinear":
+                steps[node.output[0]] = _steps(node, constants)
+            continue
+        if kind == "Transpose" and first in steps:
+            [constants[node.output[0]]] = run_node(node, constants, source.opset)
+            [steps[node.output[0]]] = run_node(node, steps, source.opset)
+            continue
+        if kind == "DequantizeLinear" and (pair := _pair(node, makers, constants)):
+            origin, grids[node.output[0]] = pair
+            node = _clamp(node, origin, pair[1], constants, source.opset)
+        elif kind in ("Conv", "Gemm", "MatMul") and node.input[1] in steps:
+            grid = grids.get(first)
+            whole = np.abs(constants[node.input[1]] / steps[node.input[1]])
+            if kind != "Conv" and not attributes(node).get("transB"):
+                whole = whole.T
+            step = grid.step if grid and grid.is_symmetric else None
+            peaks = whole.reshape(len(whole), -1).max(axis=1).round()
+            quantized[ncnn_name(name_of(node))] = Quantized(step, peaks)
+        nodes.append(node)
+    return pruned(replace(source, nodes=nodes, constants=constants)), quantized
+
+
+def carry_over(
+    graph: Graph, quantized: dict[str, Quantized]
+) -> tuple[dict[str, StoredScales], str]:
+    """The scales that ncnn can run safely, and a note that says what became of the others."""
+    scales: dict[str, StoredScales] = {}
+    reasons: Counter[str] = Counter()
+    for layer in graph:
+        if isinstance(layer, Quantizable) and layer.name in quantized:
+            found = _scales(layer, quantized[layer.name])
+            if isinstance(found, str):
+                reasons[found] += 1
+            else:
+                scales[layer.name] = found
+    note = (
+        f"quantized (QDQ) model: the scales of {len(scales)} of {len(quantized)} layers carry over"
+    )
+    if len(scales) < len(quantized):
+        why = "; ".join(f"{count} as {reason}" for reason, count in reasons.items())
+        note += ". The others are dequantized and need recalibration" + (f" ({why})" if why else "")
+    return scales, note
+
+
+def _scales(layer: Quantizable, stored: Quantized) -> StoredScales | str:
+    """The layer's scales, or why it cannot keep them."""
+    if stored.step is None:
+        return _ASYMMETRIC
+    if 1 / stored.step > _FP16_MAX:
+        return "its input scale overflows the fp16 that phones use"
+    # From the weights as they are now, for a BatchNorm may have been folded into them.
+    count = layer.groups if isinstance(layer, ConvolutionDepthWise) else layer.num_output
+    rows = layer.weights["weight"].reshape(count, -1)
+    largest, peaks = np.abs(rows).max(axis=1), stored.peaks.reshape(count, -1).max(axis=1)
+    scales = np.divide(peaks, largest, np.ones_like(largest), where=largest > 0)
+    whole = rows * per_channel(scales, 2)
+    # -128 is let through: ncnn takes it as -127, which is within the rounding of a step.
+    if whole.max() > INT8_MAX + 0.5 or peaks.max() > INT8_MAX + 1:
+        return "its weights are not symmetric int8"
+    if np.abs(whole - whole.round()).max() > 0.01:
+        return "its weights have other than one scale per filter or group"
+    return StoredScales(scales, 1 / stored.step)
+
+
+def _steps(node: NodeProto, constants: dict[str, Array]) -> Array:
+    """The step of each value of a dequantized constant. For blocks, the smallest stands in."""
+    x, step = constants[node.input[0]], constants[node.input[1]]
+    if step.ndim == 1 and step.size > 1:
+        step = per_channel(step, x.ndim - attributes(node).get("axis", 1) % x.ndim)
+    else:
+        step = np.asarray(step.min())
+    return np.broadcast_to(np.where(step, step, 1), x.shape)
+
+
+def _pair(
+    node: NodeProto, makers: dict[str, NodeProto], constants: dict[str, Array]
+) -> tuple[str, _Grid] | None:
+    """The float tensor that `node` restores, and the grid that it was rounded to."""
+    quantize = makers.get(node.input[0])
+    if not quantize or quantize.op_type != "QuantizeLinear":
+        return None
+    settings = []
+    for item in (quantize, node):
+        if not all(name in constants for name in item.input[1:] if name):
+            return None
+        step, *zero = (constants[name] for name in item.input[1:] if name)
+        settings.append((step, zero[0] if zero else np.zeros(1, np.uint8)))
+    (step, zero), (same_step, same_zero) = settings
+    if step.size > 1 or zero.dtype.kind not in "iu" or not step > 0:
+        return None
+    if np.any(step != same_step) or np.any(zero != same_zero):
+        return None
+    stated = attributes(quantize).get("output_dtype")
+    limits = np.iinfo(helper.tensor_dtype_to_np_dtype(stated) if stated else zero.dtype)
+    low, high = ((limit - zero.item()) * step.item() for limit in (limits.min, limits.max))
+    return quantize.input[0], _Grid(step.item(), low, high)
+
+
+def _clamp(
+    node: NodeProto, origin: str, grid: _Grid, constants: dict[str, Array], opset: int
+) -> NodeProto:
+    """What is left of a rounding. Quantizers drop a Relu or a Clip that the range implies."""
+    low, high = round(grid.low), round(grid.high)
+    # The range of ReLU6 or the like, rather than one that was measured.
+    width = grid.high - grid.low
+    if high > low and abs(width - (high - low)) < 1e-5 * width and abs(grid.low - low) <= grid.step:
+        if opset < 11:
+            return helper.make_node("Clip", [origin], node.output, min=1.0 * low, max=1.0 * high)
+        bounds = {f"{node.output[0]}#{n}": np.array(n, np.float32) for n in (low, high)}
+        constants |= bounds
+        return helper.make_node("Clip", [origin, *bounds], node.output)
+    return helper.make_node("Relu" if grid.low == 0 else "Identity", [origin], node.output)
