@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test lint
+.PHONY: demo test lint
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -10,6 +10,9 @@ $(BIN)/python:
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[$*]"
 	touch $@
+
+demo: .venv/demo.installed
+	$(BIN)/python examples/demo.py
 
 test: .venv/test.installed
 	$(BIN)/python -m pytest -q

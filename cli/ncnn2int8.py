@@ -10,7 +10,7 @@ from ..quant.convert import convert
 from ..quant.plan import Plan, matching_layers, plannable_layers
 from ..quant.table import read_table
 from ..runtime.errors import DataError
-from ..runtime.files import check_outputs
+from ..runtime.files import check_outputs, read_lines
 from ..runtime.formats import read_ncnn, write_ncnn
 from ..runtime.graph import Graph
 from ..runtime.layers.weighted import Quantizable
@@ -40,8 +40,8 @@ def ncnn2int8(
     check_outputs([out_param, out_bin], [in_param, in_bin, *filter(None, [table])])
     graph = read_ncnn(in_param, in_bin)
     plan = read_table(graph, table)
-    if not plan.int8_layers:
-        cause = f"{table} has no layer's rows" if table else "give a table from ncnn2table"
+    if not plan.int8_layers and not (table and read_lines(table, "table")):
+        cause = f"{table} is empty" if table else "give a table from ncnn2table"
         raise DataError(f"nothing would be int8: {cause if plan.layers else 'no layer can be'}")
     kept = matching_layers(plannable_layers(graph), keep_float or ())
     plan = plan.keeping_float(kept, "--keep-float")

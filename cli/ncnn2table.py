@@ -60,7 +60,7 @@ def ncnn2table(
     threads = thread_count(parse_number("thread", settings.get("thread", "0"), int))
     check_suffixes({"OUT_TABLE": table})
     check_outputs([table], [in_param, in_bin, *sources])
-    if table.is_file() and not holds_table(table):
+    if table.suffix != ".table" and table.is_file() and not holds_table(table):
         raise DataError(
             f"{table} is in the place of OUT_TABLE, but it exists and is not a table. "
             "Are the arguments in order? See --help."
@@ -74,7 +74,6 @@ def ncnn2table(
         }
         options = InputOptions(**per_input, threads=threads, skip_bad=skip_bad)
         samples = options.open_samples(graph, sources)
-        check_outputs([table], samples.files)
     with progress_bars() as progress:
         plan = calibrate(graph, samples, method=method, threads=threads, progress=progress)
     if not sources and not plan.int8_layers:

@@ -1,6 +1,7 @@
 """Rewriting a float graph as the int8 graph that a plan describes."""
 
 from collections.abc import Iterable
+from typing import TypeGuard
 
 import numpy as np
 
@@ -11,6 +12,7 @@ from ..runtime.layers.convolution import Convolution, ConvolutionDepthWise
 from ..runtime.layers.weighted import REQUANTIZE, Quantizable, per_channel
 from ..runtime.primitives import quantize
 from .plan import Int8Layer, Plan, plannable_layers
+from .scales import check_finite
 from .weight_only import to_int8
 
 # The values of `int8_scale_term`.
@@ -44,9 +46,8 @@ def int8_layer(layer: Layer, decision: Int8Layer) -> Layer:
     layer.weights["input_scale"] = np.array([decision.input_scale], np.float32)
     weight = decision.weight
     if weight is None:
+        check_finite(layer)
         weight = layer.weights["weight"]
-        if not np.isfinite(weight).all():
-            raise layer.error("its weights hold NaN or infinity")
         weight = quantize(weight, per_channel(layer.filter_scales(), weight.ndim))
     # An array of the right shape is passed on as it is: packed weights are cached by identity.
     same_shape = weight.shape == layer.weight_shape
@@ -63,7 +64,6 @@ def fuse_requantize(graph: Graph, keep_blobs: Iterable[str] = ()) -> None:
     for layer in graph:
         if not _is_int8_convolution(layer) or layer.outputs[0] in kept:
             continue
-        assert isinstance(layer, Convolution)
         readers = graph.readers(layer.outputs[0])
         if not layer.requantizes and all(map(_is_int8_convolution, readers)):
             scales = {float(reader.weights["input_scale"][0]) for reader in readers}
@@ -72,5 +72,5 @@ def fuse_requantize(graph: Graph, keep_blobs: Iterable[str] = ()) -> None:
                 layer.weights["output_scale"] = readers[0].weights["input_scale"]
 
 
-def _is_int8_convolution(layer: Layer) -> bool:
+def _is_int8_convolution(layer: Layer) -> TypeGuard[Convolution]:
     return isinstance(layer, Convolution) and bool(layer.int8_scale_term)

@@ -206,29 +206,29 @@ class _Opener:
 
     def _expand(self, source: Data, inputs: list[str]) -> Iterator[Row]:
         """The rows that one source gives for `inputs`."""
-        if isinstance(source, str | os.PathLike) or (
-            isinstance(source, np.ndarray) and not self.function and self._is_whole(source, inputs)
-        ):
+        if isinstance(source, str | os.PathLike):
+            source = find_files(source) if self.function else [source]
+        elif isinstance(source, np.ndarray) and self._is_whole(source, inputs):
             source = [source]
-        if not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
+        elif not isinstance(source, Iterable) and not hasattr(source, "__getitem__"):
             raise DataError(f"data must be a path or an iterable, not {type(source).__name__}")
-        # What a function or a generator makes would pile up in memory.
-        transient = bool(self.function) or not isinstance(source, list | tuple | np.ndarray)
+        # What a generator makes would pile up in memory.
+        transient = not isinstance(source, list | tuple | np.ndarray)
         for number, item in enumerate(source):
-            is_path = isinstance(item, str | os.PathLike)
-            if is_path and not self.function:
+            if self.function:
+                path = Path(item) if isinstance(item, os.PathLike) else None
+                name = str(path or f"sample {number}")
+                yield from self._array_rows(self.function(item), inputs, name, True, path)
+            elif isinstance(item, str | os.PathLike):
                 for path in find_files(item):
                     yield from self._file_rows(path, inputs)
-            elif is_path and self.function and Path(item).exists():
-                for path in find_files(item):
-                    yield from self._array_rows(self.function(path), inputs, str(path), True, path)
             else:
-                value = self.function(item) if self.function else item
-                yield from self._array_rows(value, inputs, f"sample {number}", transient)
+                yield from self._array_rows(item, inputs, f"sample {number}", transient)
 
     def _is_whole(self, array: Array, inputs: list[str]) -> bool:
         """Whether an array given as the data is one sample, rather than a sequence of them."""
-        return array.ndim <= (self.specs[inputs[0]].rank or (3 if array.ndim == 3 else 1))
+        rank = self.specs[inputs[0]].rank or (3 if array.ndim == 3 else 1)
+        return array.ndim <= rank and not self.function
 
     def _array_rows(
         self, value: Any, inputs: list[str], name: str, transient: bool, path: Path | None = None

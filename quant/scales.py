@@ -1,7 +1,10 @@
 """From thresholds and weights to scales that are finite, on phones too."""
 
+import math
+
 import numpy as np
 
+from ..runtime.counting import peak
 from ..runtime.layer import Array, Layer
 from ..runtime.layers.convolution import Convolution, ConvolutionDepthWise
 from ..runtime.layers.weighted import Quantizable
@@ -35,12 +38,17 @@ def scale_groups(layer: Quantizable) -> Array:
     return layer.weights["weight"].reshape(count, -1)
 
 
+def check_finite(layer: Layer) -> None:
+    for name, array in layer.weights.items():
+        if not math.isfinite(peak(array)):
+            raise layer.error(f"its {name} holds NaN or infinity")
+
+
 def weight_scales(layer: Quantizable, clip_ratio: float = 1.0) -> Array:
     """Scales that take `clip_ratio` times each filter's peak to the layer's limit."""
     groups = scale_groups(layer)
     peaks = np.maximum(groups.max(axis=1), -groups.min(axis=1)).astype(np.float64)
-    if not np.isfinite(peaks).all():
-        raise layer.error("its weights hold NaN or infinity")
+    check_finite(layer)
     # Any scale suits an all-zero filter.
     scales = np.divide(
         weight_limit(layer), peaks * clip_ratio, np.ones_like(peaks), where=peaks > 0

@@ -1,9 +1,10 @@
 """Histograms of blobs, collected in one pass. Counts are integers, so any order merges alike."""
 
 import math
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -21,11 +22,14 @@ BINS = 32768
 _LEAST_EXPONENT = -100
 # Merging costs as much as several samples do, so chunks are long.
 _MOST_SAMPLES_PER_CHUNK = 256
+# With few samples, the KL search reacts even to which side of a bin's edge one spike lies on. Such
+# a set is cheap to run twice: first for the peaks, so that the edges fall where upstream's do.
+MOST_SAMPLES_RUN_TWICE = 50
 
 
 @dataclass(eq=False)
 class Histogram:
-    """Counts of the non-zero |x| in equal bins over [0, 2**exponent).
+    """Counts of the non-zero |x| in equal bins over [0, 2**exponent / gain).
 
     The range doubles when a value needs it. Bins then join in pairs, which loses nothing that the
     wider range would have kept: so the counts do not depend on the order of the samples.
@@ -33,22 +37,26 @@ class Histogram:
 
     counts: Array = field(default_factory=lambda: np.zeros(BINS, np.int64), repr=False)
     exponent: int = _LEAST_EXPONENT
+    # A float32 in (0.5, 1] that stretches the bins.
+    gain: float = 1.0
     peak: float = 0.0
     # The number of values seen, zeros included, and the most that one sample had.
     total: int = 0
     sample_size: int = 0
 
+    @classmethod
+    def aligned_to(cls, peak: float) -> "Histogram":
+        """An empty histogram with a power of two of bins under `peak`: rebinning is then exact."""
+        return cls(gain=float(np.float32(0.5 / math.frexp(peak or 1)[0])))
+
     @property
     def bin_width(self) -> float:
-        return 2.0**self.exponent / BINS
+        return 2.0**self.exponent / BINS / self.gain
 
     def add(self, values: Array) -> None:
         """Count one sample's float32 blob. NaN or infinity raises FloatingPointError."""
-        largest = peak(values)
-        if not math.isfinite(largest):
-            raise FloatingPointError(largest)
-        self._cover(largest)
-        count_magnitudes(values, 1 / self.bin_width, self.counts)
+        self._cover(_finite_peak(values))
+        count_magnitudes(values, self.gain * BINS / 2.0**self.exponent, self.counts)
         self.total += values.size
         self.sample_size = max(self.sample_size, values.size)
 
@@ -62,7 +70,9 @@ class Histogram:
     def _cover(self, value: float) -> None:
         if value <= self.peak:
             return
-        exponent = max(math.frexp(value)[1], _LEAST_EXPONENT)
+        # Rounded as in the counting loop, so that no index can pass the last bin.
+        stretched = float(np.float32(value * self.gain))
+        exponent = max(math.frexp(stretched)[1], _LEAST_EXPONENT)
         if self.peak and exponent > self.exponent:
             joined = _joined(self.counts, exponent - self.exponent)
             self.counts[: len(joined)] = joined
@@ -71,9 +81,10 @@ class Histogram:
 
     def count_below(self, limits: Array) -> Array:
         """How many non-zero |x| lie under each limit, taking them as even within a bin."""
-        used = int(self.peak / self.bin_width) + 1
-        edges = np.minimum(np.arange(used + 1) * self.bin_width, self.peak)
-        below = np.concatenate([[0], np.cumsum(self.counts[:used])])
+        # A peak that lies on an edge belongs to the bin below it.
+        used = max(math.ceil(self.peak / self.bin_width - 0.01), 1)
+        edges = np.append(np.arange(used) * self.bin_width, self.peak)
+        below = np.concatenate([[0], np.cumsum(self.counts[: used - 1]), [self.counts.sum()]])
         return np.interp(limits, edges, below)
 
     def rebinned(self, bins: int) -> Array:
@@ -84,6 +95,13 @@ class Histogram:
         """The share of all values that clipping at `threshold` changes."""
         below, nonzero = self.count_below(np.array([threshold, self.peak]))
         return float(nonzero - below) / max(self.total, 1)
+
+
+def _finite_peak(values: Array) -> float:
+    largest = peak(values)
+    if not math.isfinite(largest):
+        raise FloatingPointError(largest)
+    return largest
 
 
 def _joined(counts: Array, doublings: int) -> Array:
@@ -99,20 +117,38 @@ class HistogramJob:
 
     graph: Graph
     blobs: list[str]
+    # Computed only so that a wrong shape or a NaN in the last layers does not go unseen.
+    checked: list[str]
+    # From an earlier pass, if there was one.
+    peaks: Array | None = None
 
     def __post_init__(self) -> None:
         self.net = Net(self.graph, threads=1)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return HistogramJob, (self.graph, self.blobs)
+        return HistogramJob, (self.graph, self.blobs, self.checked, self.peaks)
 
-    def __call__(self, chunk: Iterator[Sample]) -> dict[str, Histogram]:
-        histograms = {blob: Histogram() for blob in self.blobs}
+    def find_peaks(self, chunk: Iterator[Sample]) -> Array:
+        peaks = np.zeros(len(self.blobs))
         for sample in chunk:
-            values = self.net.peek(sample.inputs, self.blobs)
+            values = self._run(sample)
+            peaks = np.maximum(peaks, [peak(values[blob]) for blob in self.blobs])
+        # The counting pass reports NaN and infinity.
+        return np.where(np.isfinite(peaks), peaks, 0)
+
+    def _run(self, sample: Sample) -> dict[str, Array]:
+        return self.net.peek(sample.inputs, self.blobs + self.checked)
+
+    def count(self, chunk: Iterator[Sample]) -> dict[str, Histogram]:
+        peaks = np.zeros(len(self.blobs)) if self.peaks is None else self.peaks
+        histograms = dict(zip(self.blobs, map(Histogram.aligned_to, peaks), strict=True))
+        for sample in chunk:
+            values = self._run(sample)
             try:
                 for blob, histogram in histograms.items():
                     histogram.add(values[blob])
+                for blob in self.checked:
+                    _finite_peak(values[blob])
             except FloatingPointError:
                 raise non_finite_error(self.graph, sample.inputs, blob) from None
         return histograms
@@ -143,7 +179,7 @@ def _merge(first: dict[str, Histogram], second: dict[str, Histogram]) -> dict[st
 
 def collect_histograms(
     graph: Graph,
-    layers: Iterable[Layer],
+    layers: Sequence[Layer],
     samples: Samples,
     threads: int | None = None,
     progress: Progress | None = None,
@@ -158,14 +194,12 @@ def collect_histograms(
         return {}
     threads = thread_count(threads)
     rounds = math.ceil(len(samples) / (threads * _MOST_SAMPLES_PER_CHUNK))
-    by_blob = map_merge(
-        HistogramJob(graph, list(dict.fromkeys(origins.values()))),
-        _merge,
-        samples,
-        threads,
-        progress,
-        "histograms",
-        chunk_size=math.ceil(len(samples) / (threads * rounds)),
-        executor=executor,
-    )
+    size = math.ceil(len(samples) / (threads * rounds))
+    run = partial(map_merge, threads=threads, progress=progress, chunk_size=size, executor=executor)
+    blobs = list(dict.fromkeys(origins.values()))
+    run_anyway = set(graph.needed_for(blobs))
+    job = HistogramJob(graph, blobs, [x.outputs[0] for x in layers if x not in run_anyway])
+    if len(samples) <= MOST_SAMPLES_RUN_TWICE:
+        job.peaks = run(job.find_peaks, np.maximum, samples, stage="peaks")
+    by_blob = run(job.count, _merge, samples, stage="histograms")
     return {name: by_blob[blob] for name, blob in origins.items()}

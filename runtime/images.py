@@ -7,7 +7,7 @@ from .errors import DataError
 from .files import StrPath
 from .layer import Array
 
-# What counts as an image in a folder. A file that is named outright may have any suffix.
+# What counts as an image in a folder. A file that a list names may have any suffix.
 IMAGE_SUFFIXES = frozenset(
     {".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".bmp", ".webp", ".avif", ".gif"}
     | {".tif", ".tiff", ".tga", ".ppm", ".pgm", ".pbm", ".pnm"}
