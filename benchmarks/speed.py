@@ -1,0 +1,50 @@
+"""Time ncnnq beside its peers, and print the tables of docs/speed.md.
+
+    python benchmarks/speed.py CORPUS --ncnn2table PATH [--only inference ...] [--models ...]
+
+It needs the `bench` extra. The sections that time calibration need upstream's ncnn2table binary.
+"""
+
+import argparse
+import platform
+from pathlib import Path
+
+import speed_calibration
+import speed_inference
+import speed_peers
+import speed_startup
+from llvmlite.binding import get_host_cpu_name
+from speed_models import MODELS, Settings
+
+from ncnnq.runtime.kernels.target import current_target
+
+SECTIONS = {
+    "int8": speed_inference.int8,
+    "sizes": speed_inference.other_sizes,
+    "float": speed_inference.floats,
+    "batch": speed_inference.batches,
+    "peers": speed_peers.other_runtimes,
+    "calibration": speed_calibration.against_upstream,
+    "scaling": speed_calibration.scaling,
+    "startup": speed_startup.first_inference,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("corpus", type=Path)
+    parser.add_argument("--ncnn2table", type=Path, help="upstream's binary")
+    parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
+    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--seconds", type=float, default=0.5, help="per contender and case")
+    args = parser.parse_args()
+    if "calibration" in args.only and not args.ncnn2table:
+        parser.error("the calibration section needs --ncnn2table")
+    print(f"{platform.machine()} {get_host_cpu_name()}, target {current_target().name}")
+    for name in args.only:
+        print(f"\n## {name}\n", flush=True)
+        SECTIONS[name](Settings(args.corpus, args.models, args.seconds, args.ncnn2table))
+
+
+if __name__ == "__main__":
+    main()
