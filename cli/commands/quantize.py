@@ -1,0 +1,128 @@
+"""`ncnnq quantize`."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+import typer
+
+from ...runtime.files import check_outputs, write_atomically
+from ...runtime.formats.load import model_files
+from ..app import progress_bars
+from ..options import DataOption, InputOptions
+
+if TYPE_CHECKING:
+    from ...quant.record import Record
+
+_SCORE = "each part of each output on its own scale"
+
+
+def quantize(
+    model: Annotated[
+        Path, typer.Argument(help="A .param with its .bin beside it, an .onnx or a .pnnx.param.")
+    ],
+    data: DataOption,
+    output: Annotated[
+        Path,
+        typer.Option(
+            "-o",
+            "--output",
+            metavar="OUT.param",
+            help="OUT.bin and the record OUT.ncnnq.json go beside it.",
+        ),
+    ],
+    inputs: InputOptions,
+    method: Annotated[
+        str, typer.Option(metavar="NAME", help="auto, kl, aciq, eq, minmax, percentile or mse.")
+    ] = "auto",
+    keep_float: Annotated[
+        list[str] | None,
+        typer.Option(metavar="PATTERN", help="Layers by name or type, such as 'head*' or Gemm."),
+    ] = None,
+    keep_blob: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="An inner blob that your app extracts: it stays float."),
+    ] = None,
+    all_int8: Annotated[
+        bool, typer.Option("--all-int8", help="Leave no layer float for the sake of accuracy.")
+    ] = False,
+    int8_share: Annotated[
+        float | None,
+        typer.Option(
+            min=0,
+            max=1,
+            metavar="SHARE",
+            help="Gain accuracy by leaving layers float, down to this share of int8 multiply-adds. "
+            "By default they are left float only while that pays, down to 0.7.",
+        ),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="BLOB,...", help="End the model at these blobs."),
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write a report, layer by layer.")
+    ] = None,
+) -> None:
+    """Make an int8 model for stock ncnn from a float model and sample inputs, and check it."""
+    from ...quant import auto
+
+    written = [*auto.output_files(output), *([html] if html else [])]
+    check_outputs(written, model_files(model))
+    source = inputs.import_model(
+        model, [name for text in outputs or () for name in text.split(",")]
+    )
+    samples = inputs.open_samples(source.graph, data)
+    check_outputs(written, [*samples.files, *data])
+    with progress_bars() as progress:
+        result = auto.quantize(
+            source,
+            samples,
+            method=method,
+            keep_float=keep_float or (),
+            keep_blobs=keep_blob or (),
+            all_int8=all_int8,
+            int8_share=int8_share,
+            threads=inputs.threads,
+            progress=progress,
+        )
+        files = result.files(output)
+        if html:
+            from ...quant.comparison import compare
+
+            comparison = compare(
+                source.graph,
+                result.graph,
+                result.held_back,
+                layers=True,
+                threads=inputs.threads,
+                progress=progress,
+                titles=(str(model), str(output)),
+            )
+            files[html] = comparison.to_html().encode()
+    write_atomically(files)
+    typer.echo("\n".join(_summary(result.record)))
+    typer.echo(f"wrote {', '.join(map(str, files))}")
+
+
+def _summary(record: "Record") -> list[str]:
+    lines = []
+    if record.float_layers:
+        lines += ["left float:", *(f"  {name}: {why}" for name, why in record.float_layers.items())]
+    lines.append(
+        f"signal to noise on {record.held_back_samples} held-back samples "
+        f"({record.fitted_samples} fitted):"
+    )
+    lines += [f"  output {blob}: {db:.1f} dB" for blob, db in record.output_sqnr_db.items()]
+    scores = ", ".join(f"{name} {db:.1f} dB" for name, db in record.score_db.items())
+    loss = record.fp16_check_db["fp16"] - record.fp16_check_db["fp32"]
+    layer_count = record.int8_layers + len(record.float_layers)
+    added = f"; {len(record.added_layers)} Scale layers added" if record.added_layers else ""
+    return [
+        *lines,
+        f"  {_SCORE}: {scores}; kept {record.chosen}",
+        f"  with blobs in fp16, as on phones: {loss:+.1f} dB",
+        f"int8: {record.int8_layers} of {layer_count} layers, "
+        f"{record.int8_share:.1%} of the multiply-adds{added}",
+        f"size: {record.bin_bytes / 1e6:.2f} MB, from {record.float_bytes / 1e6:.2f} MB in float32",
+        *(f"note: {note}" for note in record.notes),
+    ]

@@ -1,0 +1,70 @@
+"""Spending a budget of float arithmetic, bytes and time where it removes the most noise."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+
+class Cost(NamedTuple):
+    """Shares of the whole model: of its multiply-adds in float, and of its size and time added."""
+
+    float_work: float = 0
+    size: float = 0
+    time: float = 0
+
+
+class Option(NamedTuple):
+    """One way to run a layer, and the noise that it gives the model's outputs."""
+
+    noise: float
+    cost: Cost
+
+
+class Budget(NamedTuple):
+    limit: Cost
+    # How many dB it must bring to spend a whole model's worth.
+    price_db: float
+    # Below this ratio of noise to signal, there is little left to gain.
+    enough: float
+
+
+DEFAULT_BUDGET = Budget(Cost(float_work=0.3, size=0.16, time=0.06), price_db=15, enough=10**-3.8)
+# How the three costs weigh against each other.
+_WEIGHTS = np.array(Cost(float_work=1, size=0.4, time=1))
+
+
+def budget_for(int8_share: float | None) -> Budget:
+    """With a share, all the float arithmetic that it allows may be spent."""
+    if int8_share is None:
+        return DEFAULT_BUDGET
+    size = math.inf if int8_share < 1 else DEFAULT_BUDGET.limit.size
+    return Budget(Cost(1 - int8_share, size, DEFAULT_BUDGET.limit.time), price_db=1, enough=1e-6)
+
+
+def choose_options(options: Mapping[str, Sequence[Option]], budget: Budget) -> dict[str, int]:
+    """For each layer, the index of its option. Index 0 is the cheapest, where all start.
+
+    Noise from different layers adds up. So it takes the change that removes the most noise for
+    its cost, again and again, and keeps the point on that path with the best net gain in dB. The
+    first steps can seem not to pay, while other layers still drown them out.
+    """
+    names = list(options)
+    owner = np.array([row for row, name in enumerate(names) for _ in options[name]], int)
+    noise = np.array([option.noise for name in names for option in options[name]])
+    cost = np.array([option.cost for name in names for option in options[name]]).reshape(-1, 3)
+    first = np.searchsorted(owner, np.arange(len(names)))
+    current, best, best_loss = first.copy(), first, math.inf
+    while True:
+        spent = (cost[current] - cost[first]).sum(axis=0)
+        loss = 10 * math.log10(noise[current].sum() + budget.enough)
+        if (loss := loss + budget.price_db * spent @ _WEIGHTS) < best_loss:
+            best, best_loss = current.copy(), loss
+        extra = cost - cost[current[owner]]
+        gain = noise[current[owner]] - noise
+        possible = (gain > 0) & (spent + extra <= budget.limit).all(axis=1)
+        if not possible.any():
+            return dict(zip(names, map(int, best - first), strict=True))
+        pick = np.argmax(np.where(possible, gain / np.maximum(extra @ _WEIGHTS, 1e-9), 0))
+        current[owner[pick]] = pick

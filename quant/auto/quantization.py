@@ -1,0 +1,214 @@
+"""From a float model and samples to a checked int8 model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from ...runtime.errors import DataError
+from ...runtime.files import StrPath, check_outputs, write_atomically
+from ...runtime.formats.imported import Imported, StoredScales
+from ...runtime.formats.load import import_model, model_files
+from ...runtime.graph import Graph
+from ...runtime.layers.products import SelfScaling
+from ...runtime.net import Net
+from ...runtime.preprocess import choose
+from ..calibration import METHODS, Model, as_graph
+from ..optimize import optimize
+from ..parallel import Progress, map_samples
+from ..plan import (
+    FloatLayer,
+    Int8Layer,
+    Plan,
+    check_float,
+    has_int8_form,
+    matching_layers,
+    with_unique_names,
+)
+from ..record import Record, record_path
+from ..samples import Data, Preprocess, Samples, open_samples
+from . import costs
+from .check import Score, as_on_phones, hold_back, score_models
+from .contest import Entry, hold_contest, repeatable_blas, start_job
+from .search import Job
+from .techniques import ALL, Technique
+
+_FP16_SAMPLES = 4
+# fp16 alone gives about 50 dB. A loss beyond both of these means overflow or underflow.
+_FP16_HARMLESS_LOSS_DB, _FP16_GOOD_DB = 6.0, 30.0
+_POOR_DB = 10.0
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """An int8 model, as read back from the bytes of its files, and how it came about."""
+
+    graph: Graph
+    plan: Plan
+    record: Record
+    held_back: Samples
+    param: bytes
+    weights: bytes
+
+    def files(self, param: StrPath) -> dict[Path, bytes]:
+        contents = (self.param, self.weights, self.record.to_json().encode())
+        return dict(zip(output_files(param), contents, strict=True))
+
+    def save(self, param: StrPath) -> None:
+        """Write the .param, and the .bin and the record beside it: all three or none."""
+        write_atomically(self.files(param))
+
+    def net(self, threads: int | None = None) -> Net:
+        return Net(self.graph, threads)
+
+
+def output_files(param: StrPath) -> list[Path]:
+    path = Path(param)
+    if path.suffix.lower() != ".param" or path.name.lower().endswith(".pnnx.param"):
+        raise DataError(f"{param}: the output must be named like model.int8.param")
+    return [path, path.with_suffix(".bin"), record_path(path)]
+
+
+def quantize(
+    model: Model | Imported,
+    data: Data,
+    preprocessing: Preprocess = None,
+    *,
+    output: StrPath | None = None,
+    method: str = "auto",
+    keep_float: Iterable[str] = (),
+    keep_blobs: Iterable[str] = (),
+    all_int8: bool = False,
+    int8_share: float | None = None,
+    threads: int | None = None,
+    skip_bad: bool = False,
+    progress: Progress | None = None,
+    without: Iterable[str] = (),
+) -> Quantized:
+    """Quantize `model` for stock ncnn, and write it if `output` names a .param.
+
+    `keep_float` holds patterns of layer names or types. `keep_blobs` names inner blobs that keep
+    their names and values. With `int8_share`, layers are left float until only that share of the
+    multiply-adds is int8; by default, only while that pays. `without` switches off `Technique`s.
+    """
+    method = choose("the method", method, METHODS)
+    techniques = ALL - {Technique(choose("a technique", x, ALL)) for x in _texts(without)}
+    if int8_share is not None and (all_int8 or method != "auto" or not 0 <= int8_share <= 1):
+        raise DataError("the int8 share is 0 to 1, for the method auto, and not with all-int8")
+    if all_int8:
+        techniques -= {Technique.MIXED_PRECISION}
+    source, source_files = _open(model)
+    check_float(source.graph)
+    samples = open_samples(data, source.graph, preprocessing, skip_bad=skip_bad, threads=threads)
+    if output is not None:
+        check_outputs(output_files(output), [*source_files, *samples.files])
+    fitted, held_back = hold_back(samples.canonical())
+    original, kept = with_unique_names(source.graph), _texts(keep_blobs)
+    for blob in kept:
+        original.producer(blob)
+    floats = matching_layers(filter(has_int8_form, original), _texts(keep_float))
+    with repeatable_blas():
+        graph = optimize(original, kept, _input_shapes(fitted))
+        settled = _stored_decisions(original, graph, source.scales)
+        names = {layer.name for layer in filter(has_int8_form, graph)}
+        settled |= {name: FloatLayer("kept float on request") for name in floats if name in names}
+        job = start_job(graph, fitted, kept, threads, progress)
+        job = replace(job, settled=settled, int8_share=int8_share, techniques=techniques)
+        entries, scores = hold_contest(job, method, graph, held_back)
+        chosen, fp16_check = _best_on_phones(job, entries, scores, held_back)
+    entry = entries[chosen]
+    record = Record(
+        preprocessing=samples.preprocessing,
+        method=method,
+        chosen=chosen,
+        fitted_samples=len(fitted),
+        held_back_samples=len(held_back),
+        output_sqnr_db=scores[chosen].blob_db,
+        score_db={name: score.judged_db for name, score in scores.items()},
+        fp16_check_db=fp16_check,
+        int8_share=round(costs.int8_share(job.graph, entry.plan, job.shapes), 4),
+        int8_layers=len(entry.plan.int8_layers),
+        float_bytes=sum(array.nbytes for x in original for array in x.weights.values()),
+        bin_bytes=len(entry.files[1]),
+        float_layers=entry.plan.float_reasons,
+        added_layers=[
+            x.name for x in entry.graph if x.weights and not graph.has_blob(x.outputs[0])
+        ],
+    )
+    record = replace(record, notes=[*source.notes, *_notes(record, entry.graph, len(samples))])
+    result = Quantized(entry.graph, entry.plan, record, held_back, *entry.files)
+    if output is not None:
+        result.save(output)
+    return result
+
+
+def _texts(values: Iterable[str]) -> list[str]:
+    return [values] if isinstance(values, str) else list(values)
+
+
+def _open(model: Model | Imported) -> tuple[Imported, list[Path]]:
+    if isinstance(model, Imported):
+        return model, []
+    if isinstance(model, Graph | Net):
+        return Imported(as_graph(model)), []
+    return import_model(model), model_files(model)
+
+
+def _input_shapes(samples: Samples) -> dict[str, tuple[int, ...]]:
+    (shapes,) = map_samples(lambda s: {k: x.shape for k, x in s.inputs.items()}, samples[:1], 1)
+    return shapes
+
+
+def _stored_decisions(
+    original: Graph, optimized: Graph, scales: Mapping[str, StoredScales]
+) -> dict[str, Int8Layer | FloatLayer]:
+    """The scales that came with the model, for the layers into which nothing was folded."""
+    weights = {layer.name: layer.weights.get("weight") for layer in filter(has_int8_form, original)}
+    return {
+        layer.name: Int8Layer((scales[layer.name].weight,), scales[layer.name].input)
+        for layer in filter(has_int8_form, optimized)
+        if layer.name in scales
+        and np.array_equal(layer.weights["weight"].ravel(), np.ravel(weights[layer.name]))
+    }
+
+
+def _best_on_phones(
+    job: Job, entries: Mapping[str, Entry], scores: Mapping[str, Score], held_back: Samples
+) -> tuple[str, dict[str, float]]:
+    """The best entry that fp16 does not ruin, or else the best; and its scores in both forms."""
+    checks = {}
+    for name in scores:
+        graph = entries[name].graph
+        models = {"fp32": graph, "fp16": as_on_phones(graph)}
+        found = score_models(
+            job.graph, models, job.judge, held_back[:_FP16_SAMPLES], [], job.threads
+        )
+        checks[name] = {form: score.judged_db for form, score in found.items()}
+        if _survives_fp16(checks[name]):
+            return name, checks[name]
+    return next(iter(checks.items()))
+
+
+def _survives_fp16(check: Mapping[str, float]) -> bool:
+    return check["fp16"] >= min(check["fp32"] - _FP16_HARMLESS_LOSS_DB, _FP16_GOOD_DB)
+
+
+def _notes(record: Record, graph: Graph, sample_count: int) -> list[str]:
+    notes = []
+    if sample_count == 1:
+        notes.append("The one sample served for fitting and for checking, so the check flatters.")
+    if record.score_db[record.chosen] < _POOR_DB:
+        notes.append(
+            "The error is large. Check the preprocessing and that the samples are like the real "
+            "inputs, or allow more float layers with --int8-share."
+        )
+    if not _survives_fp16(record.fp16_check_db):
+        notes.append(
+            "This model's values do not fit in fp16. On ARM, set net.opt.use_fp16_storage, "
+            "use_fp16_packed and use_fp16_arithmetic to false."
+        )
+    if types := sorted({x.type_name for x in graph if isinstance(x, SelfScaling) and x.is_int8}):
+        options = " ".join(f"--keep-float {name}" for name in types)
+        notes.append(f"Older ncnn builds cannot load int8 {', '.join(types)}. For them: {options}")
+    return notes
