@@ -52,7 +52,9 @@ def add_command(app: typer.Typer, function: Command) -> None:
     can share a group of options. The function is given the filled dataclass.
     """
     parameters = _parameters(function)
-    groups = {p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)}
+    groups: dict[str, Any] = {
+        p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)
+    }
 
     @functools.wraps(function)
     def command(plugin: list[Path] | None = None, **values: Any) -> None:

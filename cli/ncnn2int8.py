@@ -7,7 +7,8 @@ from typing import Annotated
 import typer
 
 from ..quant.convert import convert
-from ..quant.plan import Plan, matching_layers, plannable_layers
+from ..quant.plan import Plan, has_int8_form, matching_layers, plannable_layers
+from ..quant.safety import safe_plan
 from ..quant.table import read_table
 from ..runtime.errors import DataError
 from ..runtime.files import check_outputs, read_lines
@@ -44,7 +45,7 @@ def ncnn2int8(
         cause = f"{table} is empty" if table else "give a table from ncnn2table"
         raise DataError(f"nothing would be int8: {cause if plan.layers else 'no layer can be'}")
     kept = matching_layers(plannable_layers(graph), keep_float or ())
-    plan = plan.keeping_float(kept, "--keep-float")
+    plan = safe_plan(graph, plan.keeping_float(kept, "--keep-float"), keep_blob or ())
     int8 = convert(graph, plan, keep_blob or ())
     # As upstream does, store the weights that stay float as fp16.
     write_ncnn(int8, out_param, out_bin, fp16=True)
@@ -56,7 +57,7 @@ def ncnn2int8(
 def summary(int8: Graph, plan: Plan) -> list[str]:
     """What became int8, and why the rest did not."""
     chosen = plan.int8_layers
-    layers = [x for x in int8 if x.name in chosen and getattr(x, "int8_scale_term", 0)]
+    layers = [x for x in int8 if x.name in chosen and has_int8_form(x)]
     counts = Counter(layer.type_name for layer in layers)
     fused = sum(isinstance(layer, Quantizable) and layer.requantizes for layer in layers)
     kinds = ", ".join(f"{count} {kind}" for kind, count in counts.items())

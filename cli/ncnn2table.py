@@ -56,7 +56,7 @@ def ncnn2table(
     table = Path(paths.pop())
     sources = _split_lists(paths[0]) if paths else []
     method = choose("method", settings.get("method", "auto"), METHODS)
-    choose("type", settings.get("type", "0"), ("0", "1"))
+    wants_arrays = choose("type", settings.get("type", "0"), ("0", "1")) == "1"
     threads = thread_count(parse_number("thread", settings.get("thread", "0"), int))
     check_suffixes({"OUT_TABLE": table})
     check_outputs([table], [in_param, in_bin, *sources])
@@ -74,6 +74,8 @@ def ncnn2table(
         }
         options = InputOptions(**per_input, threads=threads, skip_bad=skip_bad)
         samples = options.open_samples(graph, sources)
+        if wants_arrays and len(samples.preprocessing) == len(graph.input_names):
+            raise DataError(f"type=1 stands for .npy files, but {paths[0]} holds images")
     with progress_bars() as progress:
         plan = calibrate(graph, samples, method=method, threads=threads, progress=progress)
     if not sources and not plan.int8_layers:

@@ -11,6 +11,7 @@ from ..runtime.net import Net
 from ..runtime.preprocess import choose
 from .parallel import Progress
 from .plan import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
+from .safety import safe_plan
 from .samples import Data, Preprocess, open_samples
 from .scales import decide, input_scale, scale_groups, weight_limit, weight_scales
 from .statistics import Histogram, collect_histograms
@@ -54,7 +55,7 @@ def calibrate(
     if method in SEARCH_METHODS:
         from .auto import plan_table
 
-        return plan_table(graph, samples.canonical(), method, threads, progress)
+        return safe_plan(graph, plan_table(graph, samples.canonical(), method, threads, progress))
     measured = [x for x in layers if isinstance(x, Quantizable) and not obstacle(x)]
     histograms = collect_histograms(graph, measured, samples, threads, progress, executor)
     return plan_from_histograms(graph, histograms, method)
@@ -81,4 +82,4 @@ def plan_from_histograms(
             threshold = thresholds[histograms[layer.name]]
             decision = decide(weight_scales(layer, ratio), input_scale(threshold))
         plan.layers[layer.name] = decision
-    return plan
+    return safe_plan(graph, plan)

@@ -1,7 +1,6 @@
 """Rewriting a float graph as the int8 graph that a plan describes."""
 
 from collections.abc import Iterable
-from typing import TypeGuard
 
 import numpy as np
 
@@ -12,6 +11,7 @@ from ..runtime.layers.convolution import Convolution, ConvolutionDepthWise
 from ..runtime.layers.weighted import REQUANTIZE, Quantizable, per_channel
 from ..runtime.primitives import quantize
 from .plan import Int8Layer, Plan, plannable_layers
+from .safety import output_scales, safe_plan
 from .scales import check_finite
 from .weight_only import to_int8
 
@@ -21,14 +21,23 @@ _SCALE_PER_FILTER = 2
 
 
 def convert(graph: Graph, plan: Plan, keep_blobs: Iterable[str] = ()) -> Graph:
-    """An int8 copy of `graph`. The blobs in `keep_blobs` stay float, as its outputs do."""
+    """An int8 copy of `graph`. The blobs in `keep_blobs` stay float, as its outputs do.
+
+    It follows `safe_plan`, which tells why a layer that was planned as int8 may stay float.
+    """
     graph = graph.copy()
     layers = {layer.name: layer for layer in plannable_layers(graph)}
+    keep_blobs = list(keep_blobs)
+    plan = safe_plan(graph, plan, keep_blobs)
+    handed_on = output_scales(graph, plan, keep_blobs)
     for name, decision in plan.int8_layers.items():
         if name not in layers:
             raise DataError(f"the model has no layer {name} to quantize{suggestion(name, layers)}")
-        graph.replace(layers[name], int8_layer(layers[name], decision))
-    fuse_requantize(graph, keep_blobs)
+        layer = int8_layer(layers[name], decision)
+        if isinstance(layer, Convolution) and name in handed_on:
+            layer.int8_scale_term += REQUANTIZE
+            layer.weights["output_scale"] = np.array([handed_on[name]], np.float32)
+        graph.replace(layers[name], layer)
     return graph
 
 
@@ -56,21 +65,3 @@ def int8_layer(layer: Layer, decision: Int8Layer) -> Layer:
         layer.bias_term = 1
         layer.weights["bias"] = np.asarray(decision.bias, np.float32)
     return layer
-
-
-def fuse_requantize(graph: Graph, keep_blobs: Iterable[str] = ()) -> None:
-    """Let each int8 convolution hand on int8 where all its readers would quantize alike."""
-    kept = {graph.origin(blob) for blob in (*keep_blobs, *graph.output_names)}
-    for layer in graph:
-        if not _is_int8_convolution(layer) or layer.outputs[0] in kept:
-            continue
-        readers = graph.readers(layer.outputs[0])
-        if not layer.requantizes and all(map(_is_int8_convolution, readers)):
-            scales = {float(reader.weights["input_scale"][0]) for reader in readers}
-            if len(scales) == 1:
-                layer.int8_scale_term += REQUANTIZE
-                layer.weights["output_scale"] = readers[0].weights["input_scale"]
-
-
-def _is_int8_convolution(layer: Layer) -> TypeGuard[Convolution]:
-    return isinstance(layer, Convolution) and bool(layer.int8_scale_term)

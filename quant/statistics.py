@@ -1,7 +1,7 @@
 """Histograms of blobs, collected in one pass. Counts are integers, so any order merges alike."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
 from functools import partial
@@ -195,7 +195,9 @@ def collect_histograms(
     threads = thread_count(threads)
     rounds = math.ceil(len(samples) / (threads * _MOST_SAMPLES_PER_CHUNK))
     size = math.ceil(len(samples) / (threads * rounds))
-    run = partial(map_merge, threads=threads, progress=progress, chunk_size=size, executor=executor)
+    run: Callable[..., Any] = partial(
+        map_merge, threads=threads, progress=progress, chunk_size=size, executor=executor
+    )
     blobs = list(dict.fromkeys(origins.values()))
     run_anyway = set(graph.needed_for(blobs))
     job = HistogramJob(graph, blobs, [x.outputs[0] for x in layers if x not in run_anyway])

@@ -13,6 +13,7 @@ from ..runtime.graph import Graph
 from ..runtime.layer import Array, Layer
 from ..runtime.layers.weighted import Quantizable
 from .plan import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
+from .safety import safe_plan
 from .scales import decide, input_scale, scale_groups, weight_scales
 from .weight_only import weight_scale_rows
 
@@ -31,6 +32,7 @@ class _Row(NamedTuple):
 def format_table(graph: Graph, plan: Plan) -> str:
     """The table, in upstream's order: weight rows, input rows, then the weight-only layers."""
     weights, inputs, others = [], [], []
+    plan = safe_plan(graph, plan)
     for layer in table_layers(graph):
         decision = plan.layers.get(layer.name, FloatLayer("not planned"))
         if isinstance(decision, FloatLayer):
@@ -121,7 +123,7 @@ def read_table(graph: Graph, source: Source | None) -> Plan:
         else:
             decision = Int8Layer(tuple(rows[key].scales for key in keys))
         plan.layers[layer.name] = decision
-    return plan
+    return safe_plan(graph, plan)
 
 
 def _lines(source: Source | None) -> Iterator[tuple[str, str]]:

@@ -13,6 +13,8 @@ _BINS = 2048
 _LEVELS = 128
 # What upstream adds to each bin of both distributions, so that no logarithm is infinite.
 _KL_FLOOR = 1e-4
+# Values that occur this often on average are constants rather than draws.
+_REPEATS = 8
 _PERCENTILE = 99.99
 # ACIQ's best clip for a Gaussian, in standard deviations, by the largest integer: 6 and 8 bits.
 _GAUSSIAN_CLIP = {31: 3.28691474, INT8_MAX: 3.92403714}
@@ -60,8 +62,10 @@ def aciq(histogram: Histogram) -> float:
 
 def kl(histogram: Histogram) -> float:
     """Upstream's choice: the cut whose 128 levels keep the distribution best, by KL divergence."""
-    if not histogram.peak:
-        return 0.0
+    # A few repeated values, such as the biases after a dead layer, are no distribution. The
+    # search would clip nearly all of them, since spikes fit no cut.
+    if np.count_nonzero(histogram.counts) <= min(_LEVELS, histogram.counts.sum() / _REPEATS):
+        return histogram.peak
     counts = histogram.rebinned(_BINS)
     divergence = _Divergence(counts / counts.sum())
     cuts = np.arange(_LEVELS, _BINS)

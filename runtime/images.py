@@ -1,7 +1,7 @@
 """Decoding image files into 8-bit pixels."""
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .errors import DataError
 from .files import StrPath
@@ -28,7 +28,7 @@ def read_image(path: StrPath, *, alpha: bool = False) -> Array:
                 raise ValueError(f"{image.width}x{image.height} is over {MAX_PIXELS:,} pixels")
             ImageOps.exif_transpose(image, in_place=True)
             return _pixels(image, "RGBA" if alpha else "RGB")
-    except Image.UnidentifiedImageError:
+    except UnidentifiedImageError:
         raise UnreadableError(f"{path}: not an image, or one of an unknown format") from None
     # Pillow's decoders report damage by many exception types.
     except Exception as error:

@@ -208,7 +208,7 @@ class Preprocessing:
     @property
     def value_range(self) -> tuple[float, float]:
         """The lowest and the highest value that an input can hold."""
-        ends = self._normalise(np.tile(np.float32([0, 255]), (self.channels, 1, 1)))
+        ends = self._normalise(np.tile(np.array([0, 255], np.float32), (self.channels, 1, 1)))
         return float(ends.min()), float(ends.max())
 
     def describe(self) -> str:
