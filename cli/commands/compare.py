@@ -1,0 +1,98 @@
+"""`ncnnq compare`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...runtime.errors import DataError
+from ...runtime.files import check_outputs, write_atomically
+from ...runtime.formats.load import load_graph, model_files
+from ..app import note, progress_bars
+from ..options import DataOption, InputOptions, parse_number
+from ..reading import ReadingOptions
+from ..scheduling import SchedulerOption
+
+# Apart from 1 for an error and 2 for a mistyped command, so that a CI job can tell.
+GATE_FAILED = 3
+
+
+def compare(
+    float_model: Annotated[Path, typer.Argument(help="A .param, .onnx or .pnnx.param.")],
+    int8_model: Annotated[Path, typer.Argument(help="A .param, made by any tool.")],
+    data: DataOption,
+    reading: ReadingOptions,
+    inputs: InputOptions,
+    labels: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="PATH",
+            help="Lines of FILE LABEL, a folder of class folders, a COCO .json, or a folder of "
+            "YOLO .txt files, masks or target images. Without it, the float model is the truth.",
+        ),
+    ] = None,
+    layers: Annotated[
+        bool, typer.Option("--layers", help="Measure each int8 layer, and rank them by blame.")
+    ] = False,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Write a report. It implies --layers.")
+    ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")] = False,
+    engine: Annotated[
+        str, typer.Option(metavar="ncnnq|ncnn", help="ncnn scores with the stock ncnn wheel.")
+    ] = "ncnnq",
+    fail_under: Annotated[
+        list[str] | None,
+        typer.Option(metavar="METRIC=VALUE", help=f"Exit with {GATE_FAILED} if a metric is lower."),
+    ] = None,
+    scheduler: SchedulerOption = None,
+) -> None:
+    """Show what an int8 model loses against its float original, and which layer is to blame.
+
+    Preprocessing defaults to what `ncnnq quantize` saved beside the int8 model.
+    """
+    from ...quant.comparison import driver
+    from ...quant.comparison.pair import Pair, Side
+    from ...quant.record import record_path
+
+    limits = dict(map(_parse_limit, fail_under or ()))
+    original = Side(inputs.import_model(float_model).graph, float_model)
+    quantized = Side(load_graph(int8_model), int8_model)
+    saved = driver.saved_for(Pair.of(original, quantized), quantized)
+    samples = inputs.open_samples(original.graph, data, saved)
+    if html:
+        if html.suffix.lower() not in (".html", ".htm"):
+            raise DataError(f"{html}: the report's name must end in .html")
+        read = [*model_files(float_model), *model_files(int8_model), record_path(int8_model)]
+        check_outputs([html], [*read, *data, *filter(None, [labels, reading.names])])
+    with progress_bars() as progress:
+        result = driver.compare(
+            original,
+            quantized,
+            samples,
+            labels=labels,
+            layers=layers or bool(html),
+            engine=engine,
+            fail_under=limits,
+            threads=inputs.threads,
+            scheduler=scheduler,
+            progress=progress,
+            **reading.keywords(),
+        )
+    typer.echo(result.to_json() if json else str(result))
+    if html:
+        write_atomically({html: result.to_html().encode(errors="xmlcharrefreplace")})
+        note(f"wrote {html}")
+    elif result.verdict.grade != "good" and not layers:
+        note("To find the layers to blame, add --layers or --html report.html.")
+    for failure in result.failures:
+        note(f"failed: {failure}")
+    if result.failures:
+        raise typer.Exit(GATE_FAILED)
+
+
+def _parse_limit(text: str) -> tuple[str, float]:
+    name, equals, value = text.partition("=")
+    if not equals:
+        raise DataError(f"--fail-under takes METRIC=VALUE, such as agreement=95, not {text!r}")
+    return name.strip(), parse_number(name, value.removesuffix("%"), float)

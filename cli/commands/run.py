@@ -1,0 +1,72 @@
+"""`ncnnq run`."""
+
+import io
+from pathlib import Path
+from typing import Annotated
+
+import numpy as np
+import typer
+
+from ...runtime.files import check_outputs, write_atomically
+from ...runtime.formats.load import model_files
+from ..app import note
+from ..options import InputOptions
+from ..reading import ReadingOptions
+
+
+def run(
+    model: Annotated[Path, typer.Argument(help="A .param, .onnx or .pnnx.param; float or int8.")],
+    images: Annotated[
+        list[str],
+        typer.Argument(
+            metavar="[INPUT=]IMAGE...", help="Images, .npy or .npz files, folders or lists."
+        ),
+    ],
+    reading: ReadingOptions,
+    inputs: InputOptions,
+    top: Annotated[
+        int | None,
+        typer.Option(min=1, metavar="N", help="How many results to show. Default: 5 classes."),
+    ] = None,
+    blob: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME", help="Take this blob in place of the model's outputs."),
+    ] = None,
+    save: Annotated[
+        Path | None,
+        typer.Option(
+            "--save",
+            "-o",
+            metavar="PATH",
+            help="Save the one output as this .npy, or all in this folder as IMAGE.OUTPUT.npy.",
+        ),
+    ] = None,
+) -> None:
+    """Run a model, and show its top classes, its boxes or a summary of its outputs.
+
+    Preprocessing defaults to what `ncnnq quantize` saved beside the model.
+    """
+    from ...quant.comparison.tasks.base import Reading
+    from ...quant.prediction import array_paths, predict
+    from ...quant.record import saved_preprocessing
+
+    meaning = Reading.of(**reading.keywords())
+    graph = inputs.import_model(model, blob).graph
+    samples = inputs.open_samples(graph, images, saved_preprocessing(model))
+    paths = array_paths(save, samples, graph.output_names) if save else []
+    if save:
+        files = [file for by_output in paths for file in by_output.values()]
+        if len(samples) > 1:
+            # Results are written as they come, so a bad file must be found first.
+            samples.check_readable(inputs.threads)
+        if save not in files:
+            save.mkdir(parents=True, exist_ok=True)
+        check_outputs(files, [*model_files(model), *samples.files])
+    for position, found in enumerate(predict(graph, samples, meaning, top, inputs.threads)):
+        typer.echo("\n  ".join([found.name, *found.lines]))
+        for name, file in paths[position].items() if save else ():
+            buffer = io.BytesIO()
+            np.save(buffer, found.outputs[name])
+            write_atomically({file: buffer.getvalue()})
+    if save:
+        note(f"wrote {len(files)} array(s) to {save}")

@@ -1,0 +1,97 @@
+"""Signs that a model was calibrated on other inputs than it is given, or cannot run on a phone."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ...runtime.counting import peak
+from ...runtime.graph import Graph
+from ...runtime.layer import Array, Layer
+from ...runtime.layers.weighted import Quantizable
+from ...runtime.net import Net
+from ...runtime.primitives import INT8_MAX
+from ..inspection import is_int8
+from .result import LayerAnalysis, Notice
+from .tasks.base import Counts
+
+_WATCHED_SAMPLES = 16
+# Calibration clips a few percent of a first layer's input at most.
+_MOST_CLIPPED = 0.1
+# A peak at this level leaves more than three of the eight bits unused.
+_FEWEST_LEVELS = 12
+_FP16_MAX = float(np.finfo(np.float16).max)
+_SAME_PREPROCESSING = (
+    "Calibration and this test probably differ in mean or norm: use the app's own in both."
+)
+
+
+def clipped_count(levels: Array) -> int:
+    return int(np.count_nonzero(np.abs(levels) >= INT8_MAX + 0.5))
+
+
+class InputWatch:
+    """Looks, on a few samples, at what reaches the int8 layers that have none before them."""
+
+    def __init__(self, graph: Graph, samples: int) -> None:
+        self.step = -(-samples // _WATCHED_SAMPLES)
+        self.layers = list(_first_layers(graph))
+        self.blobs = [graph.origin(layer.inputs[0]) for layer in self.layers]
+        self.net = Net(Graph(layer.copy() for layer in graph.needed_for(self.blobs)), threads=1)
+
+    def observe(self, position: int, inputs: Mapping[str, Array]) -> Counts:
+        if position % self.step or not self.layers:
+            return {}
+        used = {name: inputs[name] for name in self.net.input_names}
+        values = self.net.peek(used, dict.fromkeys(self.blobs))
+        rows = []
+        for layer, blob in zip(self.layers, self.blobs, strict=True):
+            with np.errstate(all="ignore"):
+                levels = values[blob] * layer.weights["input_scale"][0]
+            rows.append((clipped_count(levels) / levels.size, peak(levels)))
+        return {"levels": [rows]}
+
+    def notices(self, counts: Counts) -> Iterator[Notice]:
+        for index, layer in enumerate(self.layers):
+            clipped, peaks = np.array(counts["levels"])[:, index].T
+            scale = float(layer.weights["input_scale"][0]) or np.inf
+            ranges = (
+                f"it was calibrated for values up to {INT8_MAX / scale:.4g}, and these samples "
+                f"reach {peaks.max() / scale:.4g}. {_SAME_PREPROCESSING}"
+            )
+            if clipped.mean() > _MOST_CLIPPED:
+                yield Notice(
+                    "input-saturated",
+                    f"the first int8 layer, {layer.name}, clips {clipped.mean():.0%} of its "
+                    f"input: {ranges}",
+                )
+            elif 0 < peaks.max() < _FEWEST_LEVELS:
+                yield Notice(
+                    "input-underused",
+                    f"the first int8 layer, {layer.name}, sees only {peaks.max():.0f} of its "
+                    f"{INT8_MAX} levels: {ranges}",
+                )
+
+
+def _first_layers(graph: Graph) -> Iterator[Layer]:
+    quantized: set[str] = set()
+    for layer in graph:
+        follows = bool(quantized.intersection(layer.inputs))
+        if is_int8(layer) and isinstance(layer, Quantizable) and not follows:
+            yield layer
+        if is_int8(layer) or follows:
+            quantized.update(layer.outputs)
+
+
+def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Notice]:
+    if not any(map(is_int8, graph)):
+        yield Notice("not-quantized", "the second model has no int8 layer.")
+    names = [x.name for x in graph if x.weights.get("input_scale", np.zeros(1))[0] > _FP16_MAX]
+    if analysis:
+        names += [layer.name for layer in analysis.layers if layer.peak > _FP16_MAX]
+    if names:
+        yield Notice(
+            "fp16-overflow",
+            f"the input or the input scale of {', '.join(dict.fromkeys(names))} is beyond "
+            f"{_FP16_MAX:.0f}. Phones hold both in fp16, where they will be infinite: keep that "
+            "layer float, or turn ncnn's fp16 options off.",
+        )

@@ -1,0 +1,149 @@
+"""`compare`, from its arguments to its result."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ...runtime.files import StrPath
+from ...runtime.layer import Array
+from ...runtime.net import Net
+from ...runtime.preprocess import choose
+from ..calibration import Model
+from ..cluster import workers
+from ..inspection import int8_share, is_int8
+from ..parallel import Progress, Sample, map_merge, map_samples, thread_count
+from ..record import saved_preprocessing
+from ..samples import Data, Preprocess, Samples, open_samples
+from .checks import InputWatch, model_notices
+from .pair import Pair, Side
+from .result import Comparison, Metric, ModelFacts, Notice, Verdict, check_limits
+from .scoring import ENGINES, Runner, ScoringJob, Tally
+from .tasks import choose_task
+from .tasks.base import Labels, Panel, Reading, Setup, Task, input_size
+
+
+def compare(
+    float_model: Model | Side,
+    int8_model: Model | Side,
+    data: Data,
+    preprocessing: Preprocess = None,
+    *,
+    task: str = "auto",
+    labels: Labels = None,
+    names: StrPath | Sequence[str] | None = None,
+    decoder: Any = None,
+    anchors: Sequence[float] | None = None,
+    confidence: float = Reading.confidence,
+    layers: bool = False,
+    engine: str = "ncnnq",
+    fail_under: Mapping[str, float] | None = None,
+    threads: int | None = None,
+    scheduler: Any = None,
+    skip_bad: bool = False,
+    progress: Progress | None = None,
+    titles: tuple[StrPath, StrPath] | None = None,
+) -> Comparison:
+    """Run both models on `data`, and measure what the int8 one loses.
+
+    Without `labels`, the float model is the reference. With `layers`, each int8 layer is measured
+    too. `preprocessing` defaults to what `quantize` saved beside the int8 model. `titles` names
+    the two models in the result, in place of their paths.
+    """
+    engine, threads = choose("the engine", engine, ENGINES), thread_count(threads)
+    reading = Reading.of(task, names, decoder, anchors, confidence)
+    original, quantized = Side.of(float_model), Side.of(int8_model)
+    pair = Pair.of(original, quantized)
+    if preprocessing is None:
+        preprocessing = saved_for(pair, quantized)
+    samples = open_samples(
+        data, pair.float_graph, preprocessing, skip_bad=skip_bad, threads=threads
+    )
+    # Stock ncnn crashes on a wrong shape, so the first sample goes through this runtime anyway.
+    trial = Runner(pair, "ncnnq")
+    ((first, results),) = map_samples(lambda x: (x, trial.run_float(x.inputs)), samples[:1], 1)
+    outputs = {name: results[name] for name in pair.outputs}
+    chosen = choose_task(Setup(pair.float_graph, samples, first.inputs, outputs, reading, labels))
+    watch = InputWatch(pair.int8_graph, len(samples))
+    if fail_under or engine == "ncnn":
+        (tally,) = map_samples(ScoringJob(trial, chosen, watch).score, samples[:1], 1)
+        check_limits(fail_under or {}, _figures(chosen, tally, pair))
+    # The wheel holds the GIL, so it spreads each sample over the threads itself.
+    alone = engine == "ncnn" and not scheduler
+    runner = trial if engine == "ncnnq" else Runner(pair, engine, threads if alone else 1)
+    job = ScoringJob(runner, chosen, watch)
+    with workers(scheduler, 1 if alone else threads) as (executor, count):
+        tally = map_merge(
+            job.score_chunk, Tally.merge, samples, count, progress, "comparing", executor=executor
+        )
+    analysis = None
+    if layers:
+        from .blame import analyse_layers
+
+        analysis = analyse_layers(pair, samples, threads, progress)
+    figures = _figures(chosen, tally, pair)
+    verdict = chosen.verdict({figure.name: figure for figure in figures})
+    warnings = [
+        *watch.notices(tally.watched),
+        *model_notices(pair.int8_graph, analysis),
+        *chosen.notices(tally.counts),
+    ]
+    if tally.non_finite:
+        message = f"the int8 model gives NaN or infinity on {tally.non_finite} sample(s)."
+        warnings.append(Notice("non-finite", f"{message} Those values are counted as 0."))
+        verdict = Verdict("poor", message.capitalize().replace("nan", "NaN"))
+    times = 1e3 * np.median(tally.seconds, axis=0)
+    titles = titles or (original.path or "float model", quantized.path or "int8 model")
+    return Comparison(
+        verdict=verdict,
+        warnings=warnings,
+        task=chosen.name,
+        task_details=chosen.details,
+        engine=engine,
+        samples=len(samples),
+        preprocessing=samples.preprocessing,
+        float_model=_facts(titles[0], original, first.inputs, times[0]),
+        int8_model=_facts(titles[1], quantized, pair.int8_inputs(first.inputs), times[1]),
+        figures=figures,
+        outputs=tally.outputs(pair.measured),
+        worst=[example for _, example in tally.worst],
+        analysis=analysis,
+        draw=partial(_draw, runner, chosen, samples),
+        limits=dict(fail_under or {}),
+    )
+
+
+def saved_for(pair: Pair, quantized: Side) -> dict[str, Any]:
+    """The preprocessing that `quantize` saved, by the float model's input names."""
+    saved = saved_preprocessing(quantized.path) if quantized.path else {}
+    inputs = {name: pair.int8_names[name] for name in pair.float_graph.input_names}
+    return {name: saved[theirs] for name, theirs in inputs.items() if theirs in saved}
+
+
+def _figures(task: Task, tally: Tally, pair: Pair) -> list[Metric]:
+    outputs = tally.outputs(pair.measured)
+    which = " of the worst output" if len(outputs) > 1 else ""
+    return [
+        *task.metrics(tally.counts),
+        Metric("sqnr_db", f"SQNR{which}", min(x.sqnr_db for x in outputs), "dB"),
+        Metric("cosine", f"cosine{which}", min(x.cosine for x in outputs), "cosine"),
+    ]
+
+
+def _facts(title: StrPath, side: Side, inputs: Mapping[str, Array], time: float) -> ModelFacts:
+    graph = side.graph
+    count, share = sum(map(is_int8, graph)), 0.0
+    if count:
+        share = int8_share(graph, Net(graph).shapes({k: v.shape for k, v in inputs.items()}))
+    return ModelFacts(str(title), side.size, float(time), count, share)
+
+
+def _draw(runner: Runner, task: Task, samples: Samples, position: int) -> list[Panel]:
+    from .pictures import input_picture
+
+    sample = Sample(position, samples.name(position), samples[position])
+    expected, actual = runner.run_float(sample.inputs), runner.run_int8(sample.inputs)
+    actual = {name: np.nan_to_num(array, posinf=0, neginf=0) for name, array in actual.items()}
+    picture = input_picture(sample.inputs, samples.preprocessing)
+    return task.draw(picture, input_size(sample.inputs), expected, actual)

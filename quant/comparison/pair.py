@@ -1,0 +1,101 @@
+"""The two models, with their inputs and outputs paired up."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Self
+
+from ...runtime.errors import ModelError
+from ...runtime.formats.load import model_files
+from ...runtime.formats.ncnn import encode_ncnn
+from ...runtime.graph import Graph
+from ...runtime.layer import Array
+from ...runtime.net import Net
+from ..calibration import Model, as_graph
+from ..inspection import is_int8
+from ..plan import with_unique_names
+
+
+@dataclass(frozen=True)
+class Side:
+    """One of the two models, and the file that it came from, if any."""
+
+    graph: Graph
+    path: Path | None = None
+
+    @classmethod
+    def of(cls, model: "Model | Side") -> "Side":
+        if isinstance(model, Side):
+            return model
+        return cls(as_graph(model), None if isinstance(model, Graph | Net) else Path(model))
+
+    @property
+    def size(self) -> int:
+        if self.path:
+            return sum(file.stat().st_size for file in model_files(self.path))
+        return sum(map(len, encode_ncnn(self.graph, fp16=any(map(is_int8, self.graph)))))
+
+
+@dataclass(frozen=True)
+class Pair:
+    float_graph: Graph
+    int8_graph: Graph
+    # The int8 model's name for each of the float model's inputs and of the blobs that are fetched.
+    int8_names: dict[str, str]
+    outputs: list[str]
+    # The blobs whose values are held against each other. In place of a list of detections, whose
+    # rows do not line up, come the blobs that it is made from.
+    measured: list[str]
+
+    @classmethod
+    def of(cls, original: Side, quantized: Side) -> Self:
+        first, second = with_unique_names(original.graph), quantized.graph
+        if layer := next(filter(is_int8, first), None):
+            raise ModelError(
+                f"{original.path or 'the float model'}: its layer {layer.name} is int8. "
+                "The float model comes first: are the two swapped?"
+            )
+        names = _paired("inputs", first.input_names, second.input_names)
+        outputs = first.output_names
+        if all(map(second.has_blob, outputs)):
+            names |= {name: name for name in outputs}
+        elif all(map(first.has_blob, second.output_names)):
+            # The int8 model was cut short.
+            outputs = second.output_names
+            names |= {name: name for name in outputs}
+        else:
+            names |= _paired("outputs", outputs, second.output_names)
+        measured = {
+            mine: theirs
+            for name in outputs
+            for mine, theirs in _comparable(first, name, second, names[name]).items()
+        }
+        return cls(first, second, names | measured, outputs, list(measured))
+
+    @property
+    def fetched(self) -> list[str]:
+        """Inner blobs come first, as stock ncnn frees them on its way to the outputs."""
+        return list(dict.fromkeys([*self.measured, *self.outputs]))
+
+    def int8_inputs(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
+        return {self.int8_names[name]: array for name, array in inputs.items()}
+
+
+def _paired(kind: str, mine: list[str], theirs: list[str]) -> dict[str, str]:
+    """By name where both models have it. Converters rename, so the rest go by their order."""
+    if len(mine) != len(theirs):
+        raise ModelError(
+            f"the float model's {kind} are {', '.join(mine)}, but the int8 model's are "
+            f"{', '.join(theirs)}. Are they the same network?"
+        )
+    spare = (name for name in theirs if name not in mine)
+    return {name: name if name in theirs else next(spare) for name in mine}
+
+
+def _comparable(first: Graph, mine: str, second: Graph, theirs: str) -> dict[str, str]:
+    layers = first.producer(first.origin(mine)), second.producer(second.origin(theirs))
+    if not layers[0].shape_follows_data:
+        return {mine: theirs}
+    if len(layers[0].inputs) != len(layers[1].inputs):
+        raise layers[1].error(f"it is not the float model's {layers[0].type_name}")
+    return dict(zip(layers[0].inputs, layers[1].inputs, strict=True))

@@ -1,0 +1,19 @@
+"""The kinds of model that `compare` and `run` understand."""
+
+from ....runtime.errors import DataError
+from ....runtime.preprocess import choose
+from .base import Setup, Task
+from .classification import Classification
+
+# When the user names no task, it is the first that suits the model.
+TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, Task)}
+
+
+def choose_task(setup: Setup) -> Task:
+    name = choose("the task", setup.reading.task, ["auto", *TASKS])
+    kind = TASKS.get(name) or next(task for task in TASKS.values() if task.suits(setup))
+    if kind is Task and setup.labels is not None:
+        raise DataError(
+            f"labels need a task, and the outputs ({setup.shapes}) tell none: give --task"
+        )
+    return kind(setup)
