@@ -131,10 +131,9 @@ class Scale(Layer):
     bias_term = Int(1)
 
     def check(self) -> None:
-        if self.scale_data_size == UNSET:
-            require_inputs(self, 2)
-            if self.bias_term:
-                raise self.error("it cannot have a bias when its scales are an input")
+        require_inputs(self, 2 if self.scale_data_size == UNSET else 1)
+        if self.scale_data_size == UNSET and self.bias_term:
+            raise self.error("it cannot have a bias when its scales are an input")
 
     def weight_layout(self) -> list[Weight]:
         if self.scale_data_size == UNSET:

@@ -36,8 +36,8 @@ def with_channels(x: Array) -> Array:
 
 
 def as_image(layer: Layer, x: Array) -> Array:
-    """`x` as (c, h, w), for a layer that knows no depth axis."""
-    if x.ndim == MAX_RANK:
+    """`x` as (c, h, w), for a layer that works on planes. A matrix is a single channel."""
+    if x.ndim not in (2, 3):
         raise layer.error(f"it takes (c, h, w), but its input is {x.shape}")
     return with_channels(x)
 
@@ -61,9 +61,17 @@ def require_choice(layer: Layer, name: str, count: int, first: int = 0) -> None:
         raise layer.error(f"unknown {name} {getattr(layer, name)}")
 
 
+def require_axes(layer: Layer, axes: Sequence[int]) -> None:
+    if len(axes) > MAX_RANK or not all(-MAX_RANK <= axis < MAX_RANK for axis in axes):
+        raise layer.error(f"no blob has the axes {tuple(axes)}")
+
+
 def require_inputs(layer: Layer, count: int) -> None:
-    """For layers whose parameters decide how many blobs they read."""
-    if len(layer.inputs) < count:
+    """For layers whose parameters decide how many blobs they read.
+
+    ncnn passes over surplus blobs, unless the layer reads only one.
+    """
+    if len(layer.inputs) < count or count == 1 < len(layer.inputs):
         raise layer.error(f"it has {len(layer.inputs)} inputs, but its parameters need {count}")
 
 

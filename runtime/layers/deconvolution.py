@@ -104,6 +104,10 @@ class Deconvolution(PlaneWindow, Transposed):
     dynamic_weight = Int(28)
 
     @property
+    def traced(self) -> bool:  # type: ignore[override]
+        return self.has_stored_weight
+
+    @property
     def output_pads(self) -> Shape:
         return (self.output_pad_bottom, self.output_pad_right)
 

@@ -16,7 +16,7 @@ def _boxes(centres: Array, sizes: Array) -> Array:
 
 def _grid(height: int, width: int) -> Array:
     """(height, width, 2): the x and y of each cell."""
-    return np.stack(np.indices((height, width), np.float32)[::-1], axis=-1)
+    return np.moveaxis(np.indices((height, width), np.float32)[::-1], 0, -1)
 
 
 def _best_first(scores: Array, chosen: Array) -> Array:

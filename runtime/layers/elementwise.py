@@ -91,20 +91,24 @@ class Mish(Elementwise):
         return activations.mish(x)
 
 
-@register
-class HardSigmoid(Elementwise):
+class _Ramp(Elementwise):
     alpha = Float(0, 0.2)
     beta = Float(1, 0.5)
 
+    def check(self) -> None:
+        # ncnn would make a step of a falling ramp.
+        if self.alpha < 0:
+            raise self.error(f"alpha must not be negative, but is {self.alpha}")
+
+
+@register
+class HardSigmoid(_Ramp):
     def apply(self, x: Array) -> Array:
         return activations.hard_sigmoid(x, self.alpha, self.beta)
 
 
 @register
-class HardSwish(Elementwise):
-    alpha = Float(0, 0.2)
-    beta = Float(1, 0.5)
-
+class HardSwish(_Ramp):
     def apply(self, x: Array) -> Array:
         return activations.hard_swish(x, self.alpha, self.beta)
 

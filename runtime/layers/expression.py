@@ -11,7 +11,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from ..layer import Layer, Shape
-from .axes import named_sizes, require_inputs
+from .axes import named_sizes
 
 Number = int | float
 
@@ -79,14 +79,18 @@ def _operand_count(token: str) -> int:
     return 2 if token in _BINARY else int(token in _UNARY)
 
 
+def inputs_read(*expressions: str) -> int:
+    """How many inputs a layer with these expressions has."""
+    sizes = filter(_SIZE.fullmatch, _tokens(",".join(expressions)))
+    return 1 + max((int(token[0]) for token in sizes), default=0)
+
+
 def check_expression(layer: Layer, expression: str) -> int:
     """Refuse a malformed expression. The result is the length of its list."""
     depth = 0
     for token in _tokens(expression):
         operands = _operand_count(token)
-        if _SIZE.fullmatch(token):
-            require_inputs(layer, int(token[0]) + 1)
-        elif not operands and not _NUMBER.fullmatch(token):
+        if not (operands or _SIZE.fullmatch(token) or _NUMBER.fullmatch(token)):
             raise layer.error(f"its expression {expression} has the unknown term {token}")
         if depth < operands:
             raise layer.error(f"in its expression {expression}, {token} lacks an operand")

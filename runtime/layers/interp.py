@@ -7,7 +7,7 @@ import numpy as np
 
 from ..layer import Array, Float, Int, Layer, Text, register
 from .axes import as_image, named_sizes, require_choice, require_inputs, require_size
-from .expression import check_expression, evaluate_expression
+from .expression import check_expression, evaluate_expression, inputs_read
 
 
 def linear_taps(fraction: Array) -> dict[int, Array]:
@@ -44,13 +44,9 @@ class Interp(Layer):
 
     def check(self) -> None:
         require_choice(self, "resize_type", 4)
-        if self.size_expr:
-            if check_expression(self, self.size_expr) not in (1, 2):
-                raise self.error(
-                    f"size_expr {self.size_expr} must give a width, or it and a height"
-                )
-        elif self.dynamic_target_size:
-            require_inputs(self, 2)
+        if self.size_expr and check_expression(self, self.size_expr) not in (1, 2):
+            raise self.error(f"size_expr {self.size_expr} must give a width, or it and a height")
+        require_inputs(self, max(inputs_read(self.size_expr), 1 + bool(self.dynamic_target_size)))
 
     def forward(self, *inputs: Array) -> Array:
         x = inputs[0]

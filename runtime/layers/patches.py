@@ -98,6 +98,8 @@ class Fold(PlaneWindow):
         require_size(self, (len(x) // taps, height, width))
         y = np.zeros((len(x) // taps, height, width), np.float32)
         inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
-        values = x.reshape(-1, *rows.shape)[:, inside]
-        np.add.at(y, (slice(None), rows[inside], columns[inside]), values)
+        channels = np.arange(len(y))[:, None]
+        np.add.at(
+            y, (channels, rows[inside], columns[inside]), x.reshape(-1, *rows.shape)[:, inside]
+        )
         return y

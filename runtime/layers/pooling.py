@@ -73,10 +73,11 @@ class _Pooling(Layer):
             axes = tuple(range(1, x.ndim))
             return x.max(axis=axes) if self.pooling_type == self.MAX else x.mean(axis=axes)
         if self.adaptive_pooling:
+            y = x
             for axis, count in enumerate(self._per_axis("out"), start=1):
                 if count not in (UNSET, x.shape[axis]):
-                    x = self._pool_into(x, axis, count)
-            return x
+                    y = self._pool_into(y, axis, count)
+            return inputs[0] if y is x else y
         return self._pool_windows(x)
 
     def at_full_rank(self, x: Array) -> Array:
@@ -164,6 +165,8 @@ class Pooling(_Pooling):
 
 @register
 class Pooling3D(_Pooling):
+    traced = False
+
     kernel_h = Int(11, follows="kernel_w")
     kernel_d = Int(21, follows="kernel_w")
     stride_h = Int(12, follows="stride_w")

@@ -6,7 +6,7 @@ from enum import IntEnum
 import numpy as np
 
 from ..layer import Array, Float, Int, Ints, Layer, register
-from .axes import positive_axis, require_choice, require_positive
+from .axes import positive_axis, require_axes, require_choice, require_positive
 
 _TOO_OLD = "its axes are in a form that ncnn no longer loads (fixbug0 is 0): convert it again"
 
@@ -49,6 +49,7 @@ class Reduction(Layer):
 
     def check(self) -> None:
         require_choice(self, "operation", len(Reduce))
+        require_axes(self, self.axes)
         if self.axes and not self.fixbug0:
             raise self.error(_TOO_OLD)
 

@@ -11,11 +11,13 @@ from .axes import (
     along_channels,
     named_sizes,
     positive_axis,
+    require_axes,
     require_choice,
+    require_inputs,
     require_size,
 )
 from .convolution import Pads
-from .expression import check_expression, evaluate_expression
+from .expression import check_expression, evaluate_expression, inputs_read
 
 
 @register
@@ -42,8 +44,6 @@ class Padding(Layer):
 
     def check(self) -> None:
         require_choice(self, "type", 3)
-        if min(map(min, self.pads)) < 0:
-            raise self.error(f"its pads {self.pads} must not be negative")
 
     def weight_layout(self) -> list[Weight]:
         count = self.per_channel_pad_data_size
@@ -52,6 +52,8 @@ class Padding(Layer):
     def forward(self, *inputs: Array) -> Array:
         x = inputs[0]
         pads = ((0, 0), *self.pads)[-x.ndim :]
+        if min(map(min, pads)) < 0:
+            raise self.error(f"its pads {pads} must not be negative")
         if not any(map(any, pads)):
             return x
         require_size(self, x.shape, pads)
@@ -86,14 +88,17 @@ class _Region(Layer):
     starts = Ints(9)
     axes = Ints(11)
 
+    def check(self) -> None:
+        require_axes(self, self.axes)
+        if self.starts and self.axes and len(self.starts) != len(self.axes):
+            raise self.error(f"it has the starts {self.starts} for the axes {self.axes}")
+
     def per_axis(self, pattern: str, shape: Shape) -> list[int]:
         """For each axis of `shape`, the parameter that `pattern` names with the axis' letter."""
         return [getattr(self, pattern.format(letter)) for letter in AXIS_LETTERS[len(shape)]]
 
     def spread(self, values: Sequence[int], axes: Sequence[int], shape: Shape) -> list[int]:
         """`values`, which belong to `axes`, as one per axis of `shape`. The others are 0."""
-        if len(values) < len(axes):
-            raise self.error(f"it has the bounds {tuple(values)} for the axes {tuple(axes)}")
         result = [0] * len(shape)
         for axis, value in zip(axes or range(len(shape)), values, strict=False):
             # On a vector, ncnn does not look at the axis.
@@ -134,9 +139,24 @@ class Crop(_Region):
     ends_expr = Text(20)
     axes_expr = Text(21)
 
+    @property
+    def expressions(self) -> tuple[str, str, str]:
+        return (self.starts_expr, self.ends_expr, self.axes_expr)
+
+    @property
+    def follows_reference(self) -> bool:
+        sizes = (self.outw, self.outh, self.outd, self.outc)
+        margins = (self.woffset2, self.hoffset2, self.doffset2, self.coffset2)
+        has_bounds = (self.starts and self.ends) or (self.starts_expr and self.ends_expr)
+        return not has_bounds and not any(sizes + margins)
+
     def check(self) -> None:
-        for expression in (self.starts_expr, self.ends_expr, self.axes_expr):
+        super().check()
+        if self.ends and len(self.ends) != len(self.starts):
+            raise self.error(f"it has the ends {self.ends} for the starts {self.starts}")
+        for expression in self.expressions:
             check_expression(self, expression)
+        require_inputs(self, max(inputs_read(*self.expressions), 1 + self.follows_reference))
 
     def forward(self, *inputs: Array) -> Array:
         shapes = [blob.shape for blob in inputs]
@@ -146,18 +166,19 @@ class Crop(_Region):
         """Where the kept part starts on each axis, and how long it is."""
         shape = shapes[0]
         if self.starts_expr and self.ends_expr:
-            texts = (self.starts_expr, self.ends_expr, self.axes_expr)
-            starts, ends, axes = (evaluate_expression(self, text, shapes) for text in texts)
+            starts, ends, axes = (evaluate_expression(self, e, shapes) for e in self.expressions)
+            if not len(starts) == len(ends) == (len(axes) or len(starts)):
+                raise self.error(f"its expressions give the bounds {starts}, {ends} for {axes}")
             return self._between(starts, ends, axes, shape)
         if self.starts and self.ends:
             return self._between(self.starts, self.ends, self.axes, shape)
         offsets = self.per_axis("{}offset", shape)
-        margins, limits = self.per_axis("{}offset2", shape), self.per_axis("out{}", shape)
-        if len(shapes) > 1 and not any(margins + limits):
+        if self.follows_reference:
             wanted = named_sizes(shapes[1])
             if len(shapes[1]) != len(shape):
                 wanted["c"] = shape[0]
             return offsets, [wanted[letter] for letter in AXIS_LETTERS[len(shape)]]
+        margins, limits = self.per_axis("{}offset2", shape), self.per_axis("out{}", shape)
         return offsets, [
             min(size - offset - margin, size if limit == UNSET else limit)
             for size, offset, margin, limit in zip(shape, offsets, margins, limits, strict=True)

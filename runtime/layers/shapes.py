@@ -6,8 +6,18 @@ import math
 import numpy as np
 
 from ..layer import Array, Int, Ints, Layer, Shape, Text, register
-from .axes import AXIS_LETTERS, MAX_RANK, UNSET, named_sizes, positive_axis, require_choice
-from .expression import check_expression, evaluate_expression
+from .axes import (
+    AXIS_LETTERS,
+    MAX_RANK,
+    UNSET,
+    named_sizes,
+    positive_axis,
+    require_axes,
+    require_choice,
+    require_inputs,
+    require_size,
+)
+from .expression import check_expression, evaluate_expression, inputs_read
 
 NO_BATCH_AXIS = 233
 
@@ -39,6 +49,7 @@ class Reshape(Layer):
         return tuple(getattr(self, letter) for letter in AXIS_LETTERS.get(rank, ""))
 
     def check(self) -> None:
+        require_inputs(self, inputs_read(self.shape_expr))
         rank = check_expression(self, self.shape_expr) or len(self.stated_shape)
         if not 1 <= rank - (self.output_batch_axis != NO_BATCH_AXIS) <= MAX_RANK:
             raise self.error(f"its output must have 1 to {MAX_RANK} axes")
@@ -88,6 +99,9 @@ class Squeeze(Layer):
     squeeze_c = Int(2)
     axes = Ints(3)
 
+    def check(self) -> None:
+        require_axes(self, self.axes)
+
     def forward(self, *inputs: Array) -> Array:
         x = inputs[0]
         # ncnn passes over an axis that the blob lacks, or that is longer than 1.
@@ -106,6 +120,9 @@ class ExpandDims(Layer):
     traced = True
 
     axes = Ints(3)
+
+    def check(self) -> None:
+        require_axes(self, self.axes)
 
     def forward(self, *inputs: Array) -> Array:
         x = inputs[0]
@@ -138,6 +155,9 @@ class Flip(Layer):
 
     axes = Ints(0)
 
+    def check(self) -> None:
+        require_axes(self, self.axes)
+
     def forward(self, *inputs: Array) -> Array:
         x = inputs[0]
         for axis in {positive_axis(self, axis, x.shape) if x.ndim > 1 else 0 for axis in self.axes}:
@@ -152,4 +172,9 @@ class Diag(Layer):
     diagonal = Int(0)
 
     def forward(self, *inputs: Array) -> Array:
-        return np.diag(inputs[0], self.diagonal)
+        x = inputs[0]
+        if x.ndim == 1:
+            require_size(self, (len(x) + abs(self.diagonal),) * 2)
+        elif x.ndim > 2 or not -len(x) < self.diagonal < x.shape[1]:
+            raise self.error(f"its input {x.shape} has no diagonal {self.diagonal}")
+        return np.diag(x, self.diagonal)

@@ -34,6 +34,7 @@ class _Framed(Layer):
     def check(self) -> None:
         require_positive(self, "n_fft", "hop", "winlen")
         require_choice(self, "window_type", len(self.WINDOW_LEVELS))
+        require_choice(self, "center", 2)
         require_choice(self, "normalized", 3)
         if self.winlen > self.n_fft:
             raise self.error(f"its window of {self.winlen} is longer than n_fft {self.n_fft}")

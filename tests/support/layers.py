@@ -26,7 +26,13 @@ def _arrays(blobs):
 def check(type_name, *blobs, outputs=1, tolerance=1e-4, **params):
     """The layer gives what the wheel gives. A blob is an array, or a shape to fill with noise."""
     layer = make(type_name, len(blobs), outputs, **params)
-    check_against_wheel(layer, *_arrays(blobs), tolerance=tolerance)
+    arrays = _arrays(blobs)
+    check_against_wheel(layer, *arrays, tolerance=tolerance)
+    if layer.traced:
+        # A forward that fails to trace would still be right, but slow.
+        inputs = dict(zip(layer.inputs, arrays, strict=True))
+        steps = Net(graph_of(layer), threads=1).profile(inputs, repeats=1)
+        assert "NumPy" not in [step.kernel for step in steps]
 
 
 def run(type_name, *blobs, **params):

@@ -78,6 +78,7 @@ def test_relu_keeps_int8():
 
 
 def test_refusals():
+    check_refused("must not be negative", "HardSigmoid", (4,), alpha=-1.0)
     check_refused("int8", "Sigmoid", np.zeros(4, np.int8))
     check_refused("unknown op_type 28", "UnaryOp", (4,), op_type=28)
     check_refused("base must be positive", "Log", (4,), base=-2.0)

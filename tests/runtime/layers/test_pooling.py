@@ -37,6 +37,7 @@ def test_adaptive_pooling_may_keep_an_axis():
 
 def test_a_lower_rank_is_one_channel():
     check("Pooling", (7, 9), kernel_w=2, stride_w=2)
+    check("Pooling", (7, 9), adaptive_pooling=1, out_w=-233)
     check("Pooling1D", (9,), kernel_w=2, stride_w=2)
 
 

@@ -71,10 +71,13 @@ def test_copy_to(shape):
 
 
 def test_refusals():
+    check_refused("has 2 inputs, but its parameters need 1", "Crop", (8,), (4,), outw=2)
+    check_refused("has 1 inputs, but its parameters need 2", "Crop", (8,), woffset=2)
+    check_refused("bounds (1,), (2, 3)", "Crop", (8, 8), starts_expr="1", ends_expr="2,3")
     check_refused("must not be negative", "Padding", (4,), left=-1)
     check_refused("cannot reflect its input (4,)", "Padding", (4,), left=4, type=2)
     check_refused("past the limit", "Padding", (4, 4), left=10**9)
     check_refused("(9,) at (0,) does not fit its input (4,)", "Crop", (4,), (9,))
     check_refused("does not fit", "Crop", (4,), starts=(3,), ends=(2,))
-    check_refused("bounds (1,) for the axes", "Crop", (4, 4), starts=(1,), ends=(2,), axes=(0, 1))
+    check_refused("starts (1,) for the axes", "Crop", (4, 4), starts=(1,), ends=(2,), axes=(0, 1))
     check_refused("(3,) at (2,) does not fit its input (4,)", "CopyTo", (4,), (3,), woffset=2)

@@ -70,6 +70,10 @@ def test_diag(diagonal):
 
 
 def test_refusals():
+    check_refused("has 2 inputs, but its parameters need 1", "Reshape", (4,), (4,), shape_expr="0w")
+    check_refused("no blob has the axes (4,)", "Squeeze", (4, 1), axes=(4,))
+    check_refused("(4, 6) has no diagonal", "Diag", (4, 6), diagonal=-(2**31))
+    check_refused("past the limit", "Diag", (4,), diagonal=10**6)
     check_refused("(4, 6) to (5, -1)", "Reshape", (4, 6), w=-1, h=5)
     check_refused("(4, 6) to (-1, -1)", "Reshape", (4, 6), w=-1, h=-1)
     check_refused("1 to 4 axes", "Reshape", (4, 6))
