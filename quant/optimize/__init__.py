@@ -51,4 +51,4 @@ def optimize_and_count(
         total = counts.total()
         for name, rewrite in PASSES.items():
             counts[name] += editor.sweep(rewrite)
-    return editor.graph.with_splits(), +counts
+    return editor.finish(), +counts

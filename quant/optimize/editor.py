@@ -22,11 +22,12 @@ class Editor:
             graph.producer(blob)
             self.pinned.add(blob)
         # A constant that nothing reads is a converter's leftover rather than an output.
-        self.pinned.update(
+        self._outputs = [
             blob
             for blob in graph.output_names
             if not isinstance(graph.producer(graph.origin(blob)), MemoryData)
-        )
+        ]
+        self.pinned.update(self._outputs)
         for layer in self.graph:
             if isinstance(layer, Split):
                 self._dissolve(layer)
@@ -39,6 +40,15 @@ class Editor:
             self.graph.replace(split, Split(split.name, split.inputs, kept))
         else:
             self.graph.remove(split)
+
+    def finish(self) -> Graph:
+        """The graph with Splits again, and its outputs in their old order: apps may index them."""
+        if [blob for blob in self.graph.output_names if blob in self._outputs] != self._outputs:
+            for layer in map(self.graph.producer, self._outputs):
+                if not any(map(self.graph.consumers, layer.outputs)):
+                    self.graph.remove(layer)
+                    self.graph.append(layer)
+        return self.graph.with_splits()
 
     def sweep(self, rewrite: Callable[["Editor", Layer], bool]) -> int:
         """Try a pass on each layer in running order, and count the changes."""

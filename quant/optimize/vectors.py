@@ -78,7 +78,7 @@ def _make_vector(editor: Editor, blob: str, channels: int | None = None) -> bool
 def _keeps_pixel(layer: Layer) -> bool:
     """Whether a vector gives a vector of the values that one pixel would give."""
     if isinstance(layer, Convolution):
-        return is_pointwise(layer) and has_float_weights(layer) and max(map(max, layer.pads)) <= 0
+        return max(map(max, layer.pads)) <= 0 and is_pointwise(layer) and has_float_weights(layer)
     kinds = (Elementwise, BinaryOp, BatchNorm, Scale, PReLU)
     return isinstance(layer, kinds) and len(layer.inputs) == 1
 

@@ -167,7 +167,7 @@ class _Conversion:
         positional: list[Any] = []
         keywords = list(node.keywords)
         for operand in node.inputs:
-            key = keywords.pop(0)[0] if keywords and keywords[0][1] == operand else None
+            key = keywords.pop(0)[0] if keywords and keywords[0][1] == operand else ""
             if key and positional:
                 settings[key] = self.operands[operand]
             else:

@@ -63,6 +63,12 @@ def test_it_counts_what_it_did():
     assert optimize_and_count(graph)[1] == counts
 
 
+def test_outputs_keep_their_order():
+    heads = (conv(output="a"), conv(inputs=["x"]), layer("ReLU"), layer("ReLU", ["a"]))
+    graph = chain(*heads)
+    assert optimize(graph).output_names == graph.output_names == ["blob2", "blob3"]
+
+
 def test_an_unknown_kept_blob_is_refused():
     with pytest.raises(ModelError, match="no blob blob9"):
         optimize(chain(conv()), ["blob9"])
@@ -80,7 +86,7 @@ def test_real_models_keep_their_results(name):
     graph, facts = load_graph(model_path(name)), about(name)
     result = optimize(graph)
     assert result.input_names == graph.input_names
-    assert sorted(result.output_names) == sorted(graph.output_names)
+    assert result.output_names == graph.output_names
     assert encode_ncnn(optimize(result))[1] == encode_ncnn(result)[1]
     stated = facts.get("input_shapes") or {facts["inputs"][0]: facts["shape"]}
     # The others take any size, so a small one saves time and is not the size they were made at.

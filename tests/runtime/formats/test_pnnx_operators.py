@@ -154,7 +154,7 @@ SEVERAL = {
     "torch.transpose x > a dim0=2 dim1=3; torch.matmul x a > y $input=x $other=a": X
     @ X.swapaxes(2, 3),
     "F.scaled_dot_product_attention x x x > y $query=x $key=x $value=x": attended(X, X, X),
-    "pnnx.Expression x > s expr=[1,mul(size(@0,2),2),-1]; Tensor.reshape x s > y $shape=s": X.reshape(
+    "pnnx.Expression x > s expr=[1,mul(size(@0,2),2),-1]; Tensor.view x s > y $shape=s": X.reshape(
         1, 12, -1
     ),
 }
