@@ -24,8 +24,7 @@ def peak(values: Array) -> float:
 def count_magnitudes(values: Array, bins_per_unit: float, counts: Array) -> None:
     """Add one to the int64 `counts[int(|x| * bins_per_unit)]` for each x that is not zero.
 
-    `bins_per_unit` is a power of two, so the product is exact. Every index must be in range,
-    and `counts` is contiguous with at least 16 bins.
+    Every index must be in range, and `counts` is contiguous with at least 16 bins.
     """
     flat = _flat(values)
     whole = flat.size - flat.size % _WIDTH

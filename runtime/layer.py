@@ -145,8 +145,10 @@ class Layer:
     feature_mask = Int(31)
 
     def __init_subclass__(cls) -> None:
-        members = (getattr(cls, name) for name in dir(cls))
-        cls.declared_params = {item.key: item for item in members if isinstance(item, Param)}
+        members: dict[str, object] = {}
+        for base in reversed(cls.__mro__):
+            members.update(vars(base))
+        cls.declared_params = {x.key: x for x in members.values() if isinstance(x, Param)}
 
     def __init__(
         self,

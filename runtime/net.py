@@ -173,7 +173,9 @@ class Net:
     def _array(self, name: str, value: ArrayLike) -> Array:
         self.graph.producer(name)
         array = np.asarray(value)
-        if array.dtype.kind not in "fiub" or not array.size or not array.ndim:
+        if not array.size:
+            raise DataError(f"{name} is empty: its shape is {array.shape}")
+        if array.dtype.kind not in "fiub" or not array.ndim:
             raise DataError(f"{name} must be an array of numbers, not {array.dtype} {array.shape}")
         return array if array.dtype == np.int8 else array.astype(np.float32, copy=False)
 

@@ -27,7 +27,12 @@ def evaluate(graph: Graph, inputs: Mapping[str, Array], outputs: Iterable[str]) 
     """The blobs named in `outputs`. `inputs` may hold any blobs, not only the graph's inputs."""
     outputs = list(outputs)
     blobs = dict(inputs)
-    for layer in graph.needed_for(outputs, known=inputs):
+    layers = graph.needed_for(outputs, known=inputs)
+    last_reader = {name: layer for layer in layers for name in layer.inputs}
+    for layer in layers:
         results = run_layer(layer, [blobs[name] for name in layer.inputs])
         blobs = dict(zip(layer.outputs, results, strict=True)) | blobs
+        for name in set(layer.inputs).difference(outputs):
+            if last_reader[name] is layer:
+                del blobs[name]
     return {name: blobs[name] for name in outputs}

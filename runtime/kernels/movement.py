@@ -6,11 +6,10 @@ from .ir import BYTES, I64, Code, Value, interleave, unravel
 from .target import Target
 
 
-def _dot(coordinates: list[Value], strides: list[Value]) -> Value:
-    total = strides[0].like(0)
+def _moved(address: Value, coordinates: list[Value], strides: list[Value]) -> Value:
     for coordinate, stride in zip(coordinates, strides, strict=True):
-        total += coordinate * stride
-    return total
+        address += coordinate * stride
+    return address
 
 
 class Transpose(NamedTuple):
@@ -36,8 +35,8 @@ class Transpose(NamedTuple):
             fixed = (strip * self.block).min(across - self.block)
             with code.vectors(0, along, along, self.block) as moving:
                 row, column = (fixed, moving) if self.strips_are_rows else (moving, fixed)
-                read = source + _dot([*outer, row], source_strides) + column * size
-                write = result + _dot([*outer, column], result_strides) + row * size
+                read = _moved(source, [*outer, row], source_strides) + column * size
+                write = _moved(result, [*outer, column], result_strides) + row * size
                 rows = [read + source_strides[-1] * n for n in range(self.block)]
                 columns = interleave([address.load(self.kind, self.block) for address in rows])
                 for n, vector in enumerate(columns):
@@ -72,6 +71,6 @@ class Border(NamedTuple):
             inside = unit >= 0
             for index, low, high in zip(outer, lows, highs, strict=False):
                 inside &= (index >= low) & (index < high)
-            row = result + _dot(outer, strides[:-1])
+            row = _moved(result, outer, strides[:-1])
             fill(row, code.constant(0, I64), inside.select(lows[-1], sizes[-1]))
             fill(row, inside.select(highs[-1], sizes[-1]), sizes[-1])

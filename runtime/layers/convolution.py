@@ -4,66 +4,16 @@ import numpy as np
 
 from ..layer import Array, Float, Int, Shape, register
 from ..primitives import convolve, matmul
+from .geometry import SAME_LOWER, SAME_UPPER, Pads, PlaneWindow, resolve_pads, same_pads  # noqa: F401
 from .weighted import REQUANTIZE, Quantizable
-
-# As a pad, these ask for an output of ceil(size / stride), with the odd pixel last or first.
-SAME_UPPER = -233
-SAME_LOWER = -234
-
-Pads = tuple[tuple[int, int], ...]
-
-
-def same_pads(size: int, extent: int, stride: int, mode: int) -> tuple[int, int]:
-    total = max(extent + (size - 1) // stride * stride - size, 0)
-    half = total // 2
-    return (half, total - half) if mode == SAME_UPPER else (total - half, half)
-
-
-def resolve_pads(pads: Pads, sizes: Shape, kernel: Shape, stride: Shape, dilation: Shape) -> Pads:
-    """The (before, after) pads of each axis, with SAME_UPPER and SAME_LOWER worked out."""
-    stated = {pad for pair in pads for pad in pair}
-    if stated in ({SAME_UPPER}, {SAME_LOWER}):
-        return tuple(
-            same_pads(size, gap * (taps - 1) + 1, step, pads[0][0])
-            for size, taps, step, gap in zip(sizes, kernel, stride, dilation, strict=True)
-        )
-    if min(stated) < 0 < max(stated):
-        raise ValueError(f"its pads {pads} mix positive and negative values")
-    return tuple((max(before, 0), max(after, 0)) for before, after in pads)
 
 
 @register
-class Convolution(Quantizable):
+class Convolution(PlaneWindow, Quantizable):
     input_count = (1, 3)
 
-    kernel_w = Int(1)
-    kernel_h = Int(11, follows="kernel_w")
-    dilation_w = Int(2, 1)
-    dilation_h = Int(12, follows="dilation_w")
-    stride_w = Int(3, 1)
-    stride_h = Int(13, follows="stride_w")
-    pad_left = Int(4)
-    pad_right = Int(15, follows="pad_left")
-    pad_top = Int(14, follows="pad_left")
-    pad_bottom = Int(16, follows="pad_top")
     pad_value = Float(18)
     dynamic_weight = Int(19)
-
-    @property
-    def kernel(self) -> Shape:
-        return (self.kernel_h, self.kernel_w)
-
-    @property
-    def stride(self) -> Shape:
-        return (self.stride_h, self.stride_w)
-
-    @property
-    def dilation(self) -> Shape:
-        return (self.dilation_h, self.dilation_w)
-
-    @property
-    def pads(self) -> Pads:
-        return ((self.pad_top, self.pad_bottom), (self.pad_left, self.pad_right))
 
     @property
     def has_stored_weight(self) -> bool:

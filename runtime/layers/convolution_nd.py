@@ -5,8 +5,8 @@ import numpy as np
 from ..layer import Array, Float, Int, Shape, register
 from ..primitives import convolve
 from .axes import require_inputs
-from .convolution import Pads, resolve_pads
 from .deconvolution import Transposed
+from .geometry import Pads, resolve_pads
 from .weighted import Weighted, per_channel
 
 

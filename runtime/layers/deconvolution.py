@@ -5,8 +5,7 @@ import numpy as np
 from ..layer import Array, Int, Shape, register
 from ..primitives import convolve_transposed
 from .axes import require_inputs, require_size, with_channels
-from .convolution import SAME_LOWER, SAME_UPPER, Pads
-from .patches import PlaneWindow
+from .geometry import SAME_LOWER, SAME_UPPER, Pads, PlaneWindow
 from .weighted import Weighted, per_channel
 
 

@@ -1,62 +1,13 @@
-"""A window that slides over height and width, and the layers that only rearrange its patches."""
+"""The layers that only rearrange the patches under a sliding window."""
 
 import math
 
 import numpy as np
 
-from ..layer import Array, Float, Int, Layer, Shape, register
-from ..primitives import window_counts, windows
+from ..layer import Array, Float, Int, register
+from ..primitives import windows
 from .axes import as_image, require_positive, require_size
-from .convolution import Pads, resolve_pads
-
-
-class PlaneWindow(Layer):
-    """The geometry parameters that ncnn's two-dimensional convolutions have in common."""
-
-    kernel_w = Int(1)
-    kernel_h = Int(11, follows="kernel_w")
-    dilation_w = Int(2, 1)
-    dilation_h = Int(12, follows="dilation_w")
-    stride_w = Int(3, 1)
-    stride_h = Int(13, follows="stride_w")
-    pad_left = Int(4)
-    pad_right = Int(15, follows="pad_left")
-    pad_top = Int(14, follows="pad_left")
-    pad_bottom = Int(16, follows="pad_top")
-
-    @property
-    def kernel(self) -> Shape:
-        return (self.kernel_h, self.kernel_w)
-
-    @property
-    def stride(self) -> Shape:
-        return (self.stride_h, self.stride_w)
-
-    @property
-    def dilation(self) -> Shape:
-        return (self.dilation_h, self.dilation_w)
-
-    @property
-    def pads(self) -> Pads:
-        return ((self.pad_top, self.pad_bottom), (self.pad_left, self.pad_right))
-
-    def check_window(self) -> None:
-        if min(*self.kernel, *self.stride, *self.dilation) < 1:
-            raise self.error("its kernel, stride and dilation must be positive")
-
-    def tap_positions(self, sizes: Shape) -> tuple[Array, Array]:
-        """The row and the column that each tap of each window falls on. Pads lie outside `sizes`.
-
-        The two broadcast to (kernel_h, kernel_w, windows down, windows across).
-        """
-        padded = tuple(size + sum(pair) for size, pair in zip(sizes, self.pads, strict=True))
-        counts = window_counts(padded, self.kernel, self.stride, self.dilation)
-        require_size(self, (*self.kernel, *counts))
-        i, j, down, across = np.indices((*self.kernel, *counts), sparse=True)
-        return (
-            down * self.stride_h + i * self.dilation_h - self.pad_top,
-            across * self.stride_w + j * self.dilation_w - self.pad_left,
-        )
+from .geometry import PlaneWindow, resolve_pads
 
 
 @register

@@ -16,8 +16,8 @@ from .axes import (
     require_inputs,
     require_size,
 )
-from .convolution import Pads
 from .expression import check_expression, evaluate_expression, inputs_read
+from .geometry import Pads
 
 
 @register

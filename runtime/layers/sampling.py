@@ -8,8 +8,8 @@ import numpy as np
 
 from ..layer import Array, Int, Layer, register
 from .axes import as_image, require_choice, require_size
+from .geometry import PlaneWindow
 from .interp import cubic_taps, linear_taps
-from .patches import PlaneWindow
 from .weighted import Weighted, per_channel
 
 

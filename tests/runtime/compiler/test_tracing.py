@@ -30,6 +30,10 @@ def test_functions_are_accurate_to_the_last_digits(target, function, values):
     np.testing.assert_allclose(run_compiled(function, x, target=target)[0], expected, rtol=1e-6)
 
 
+def test_a_border_of_no_width():
+    check_compiled(lambda x: np.pad(x, 0), noise((1, 1)))
+
+
 def test_a_nan_survives_activations():
     (result,) = run_compiled(lambda x: np.clip(x, 0.0, 6.0), np.float32([np.nan, 7]))
     np.testing.assert_array_equal(result, [np.nan, 6])
@@ -87,7 +91,7 @@ def test_random_array_programs(seed):
 
 
 @every_target
-@pytest.mark.parametrize("shape", [(3, 9, 40), (2, 1, 7), (20, 5, 37), (6, 33, 2)])
+@pytest.mark.parametrize("shape", [(3, 9, 40), (2, 1, 7), (20, 5, 37), (6, 33, 2), (1, 1, 1)])
 def test_quantized_copies(target, shape):
     def moves(x):
         q = quantize(x, 30.0)

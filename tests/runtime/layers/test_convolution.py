@@ -1,6 +1,7 @@
 """Convolution, ConvolutionDepthWise and InnerProduct against the wheel, in float and in int8."""
 
 import math
+import platform
 
 import numpy as np
 import pytest
@@ -88,7 +89,9 @@ def in_wheel(layer, x):
         weight_data_size=count**2,
         int8_scale_term=2,
     )
-    return run_wheel(graph_of(layer, widen), {layer.inputs[0]: x}, **options)["widened"]
+    widened = run_wheel(graph_of(layer, widen), {layer.inputs[0]: x}, **options)["widened"]
+    # On ARM, ncnn's 3x3 depthwise kernel clamps at -128.
+    return widened.clip(-127) if platform.machine() in ("aarch64", "arm64") else widened
 
 
 def assert_same_int8_result(actual, expected):
