@@ -20,6 +20,7 @@ operator("nn.Tanh", "F.tanh")(_plain("TanH"))
 operator("nn.SiLU", "F.silu")(_plain("Swish"))
 operator("nn.Mish", "F.mish")(_plain("Mish"))
 operator("nn.SELU", "F.selu")(_plain("SELU"))
+operator("nn.Softsign", "F.softsign")(ops.softsign)
 operator("nn.Hardsigmoid", "F.hardsigmoid")(_plain("HardSigmoid", alpha=1 / 6, beta=0.5))
 operator("nn.Hardswish", "F.hardswish")(_plain("HardSwish", alpha=1 / 6, beta=0.5))
 
@@ -63,20 +64,12 @@ def clamp(x: Value, min: float | None = None, max: float | None = None) -> Value
 def softplus(x: Value, beta: float = 1.0, threshold: float = 20.0) -> Value:
     # Past 15, the curve and PyTorch's straight line are the same in float32.
     require(threshold >= 15, "a softplus with a low threshold")
-    # ncnn's layer overflows from 89 on, so it is given only the curved part.
-    x = ops.binary("mul", x, beta)
-    curve = ops.apply("Softplus", ops.clip(x, high=20))
-    return ops.binary("div", ops.binary("max", curve, x), beta)
+    return ops.binary("div", ops.softplus(ops.binary("mul", x, beta)), beta)
 
 
 @operator("nn.LogSigmoid", "F.logsigmoid")
 def log_sigmoid(x: Value) -> Value:
     return ops.unary("neg", softplus(ops.unary("neg", x)))
-
-
-@operator("nn.Softsign", "F.softsign")
-def softsign(x: Value) -> Value:
-    return ops.binary("div", x, ops.binary("add", ops.unary("abs", x), 1))
 
 
 @operator("nn.Softmax", "nn.Softmax2d", "F.softmax")
@@ -86,9 +79,7 @@ def softmax(x: Value, dim: int = -3) -> Value:
 
 @operator("nn.LogSoftmax", "F.log_softmax")
 def log_softmax(x: Value, dim: int) -> Value:
-    # The logarithm of a softmax would be infinite where that underflows.
-    x = ops.binary("sub", x, ops.reduce("max", x, [dim]))
-    return ops.binary("sub", x, ops.reduce("log_sum", ops.unary("exp", x), [dim]))
+    return ops.log_softmax(x, [dim])
 
 
 @operator("nn.GLU", "F.glu")

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...layer import Array
-from ...layers.convolution import SAME_UPPER, same_pads
+from ...layers.geometry import SAME_UPPER, same_pads
 from .. import builder as ops
 from ..builder import Operand, Value
 from .registry import operator, per_axis, require

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from ncnnq.quant.optimize import optimize
-from ncnnq.runtime.layers.convolution import SAME_UPPER
+from ncnnq.runtime.layers.geometry import SAME_UPPER
 from support.optimizing import (
     CHANNELS,
     IMAGES,

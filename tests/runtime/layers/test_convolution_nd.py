@@ -4,7 +4,7 @@ import pytest
 
 from ncnnq.runtime.errors import ModelError
 from ncnnq.runtime.layer import layer_type
-from ncnnq.runtime.layers.convolution import SAME_LOWER, SAME_UPPER
+from ncnnq.runtime.layers.geometry import SAME_LOWER, SAME_UPPER
 from ncnnq.runtime.reference import run_layer
 from support.graphs import check_against_wheel, fill_weights, noise
 
