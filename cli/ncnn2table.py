@@ -11,6 +11,7 @@ from ..quant.calibration import METHODS, calibrate
 from ..quant.parallel import thread_count
 from ..quant.plan import FloatLayer, Plan
 from ..quant.table import holds_table, table_layers, write_table
+from ..quant.tables import format_table
 from ..runtime.errors import DataError
 from ..runtime.files import check_outputs
 from ..runtime.formats import read_ncnn
@@ -19,9 +20,10 @@ from ..runtime.primitives import INT8_MAX
 from .app import make_app, progress_bars
 from .arguments import InBin, InParam, check_suffixes
 from .options import PARSERS, InputOptions, parse_number
+from .scheduling import SchedulerOption
 
 _PER_INPUT_KEYS = ("preset", *PARSERS)
-_KEYS = (*_PER_INPUT_KEYS, "thread", "method", "type")
+_KEYS = (*_PER_INPUT_KEYS, "thread", "method", "type", "scheduler")
 
 
 def ncnn2table(
@@ -31,6 +33,7 @@ def ncnn2table(
     skip_bad: Annotated[
         bool, typer.Option("--skip-bad", help="Go on without the files that cannot be read.")
     ] = False,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Measure a model on sample inputs, and write the table of scales for ncnn2int8.
 
@@ -77,7 +80,14 @@ def ncnn2table(
         if wants_arrays and len(samples.preprocessing) == len(graph.input_names):
             raise DataError(f"type=1 stands for .npy files, but {paths[0]} holds images")
     with progress_bars() as progress:
-        plan = calibrate(graph, samples, method=method, threads=threads, progress=progress)
+        plan = calibrate(
+            graph,
+            samples,
+            method=method,
+            threads=threads,
+            progress=progress,
+            scheduler=settings.get("scheduler", scheduler),
+        )
     if not sources and not plan.int8_layers:
         raise DataError("no layer of this model gets scales without data: give a LIST of images")
     write_table(graph, plan, table)
@@ -130,21 +140,19 @@ def _split_values(key: str, text: str) -> list[str]:
 
 
 def summary(plan: Plan) -> list[str]:
-    width = min(max(map(len, ["layer", *plan.layers])), 48)
-    lines = [f"{'layer':<{width}} {'max':>11} {'threshold':>11} {'scale':>11} {'clipped':>9}"]
+    """Each measured layer's input range, and then why the others have no input scale."""
+    rows, others = [], []
     for name, decision in plan.layers.items():
         if isinstance(decision, FloatLayer):
-            text = f" stays float: {decision.reason}"
+            others.append(f"float: {name}: {decision.reason}")
         elif decision.input_scale is None:
-            text = " scales its input at run time"
+            others.append(f"int8: {name}: it scales its input at run time")
         else:
-            threshold = INT8_MAX / decision.input_scale
-            histogram = plan.histograms.get(name)
-            peak = f"{histogram.peak:.5g}" if histogram else "-"
-            clipped = f"{histogram.share_above(threshold):.3%}" if histogram else "-"
-            text = f"{peak:>11} {threshold:>11.5g} {decision.input_scale:>11.5g} {clipped:>9}"
-        lines.append(f"{name:<{width}} {text}")
-    return lines
+            threshold, histogram = INT8_MAX / decision.input_scale, plan.histograms[name]
+            numbers = (f"{x:.5g}" for x in (histogram.peak, threshold, decision.input_scale))
+            rows.append([name, *numbers, f"{histogram.share_above(threshold):.3%}"])
+    header = ("layer", "max", "threshold", "scale", "clipped")
+    return [format_table(header, rows, "<>>>>"), *others] if rows else others
 
 
 app = make_app(ncnn2table)

@@ -1,14 +1,16 @@
 """From a float model and samples to a plan that a table can hold."""
 
 from collections.abc import Mapping
-from concurrent.futures import Executor
+from typing import Any
 
+from ..runtime.errors import DataError
 from ..runtime.files import StrPath
 from ..runtime.formats import load_graph
 from ..runtime.graph import Graph
 from ..runtime.layers.weighted import Quantizable
 from ..runtime.net import Net
 from ..runtime.preprocess import choose
+from .cluster import workers
 from .parallel import Progress
 from .plan import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
 from .safety import safe_plan
@@ -40,13 +42,18 @@ def calibrate(
     threads: int | None = None,
     skip_bad: bool = False,
     progress: Progress | None = None,
-    executor: Executor | None = None,
+    scheduler: Any = None,
 ) -> Plan:
     """Choose scales for `model`. Without `data`, only the layers that need none are planned.
 
-    An `executor`, such as a Dask client's, collects the histograms in place of threads.
+    With a `scheduler`, a Dask address or client, its workers collect the histograms.
     """
     method = choose("the method", method, METHODS)
+    if scheduler and method in SEARCH_METHODS:
+        raise DataError(
+            f"the method {method} runs on one machine; with a scheduler, choose one of "
+            + ", ".join(THRESHOLDS)
+        )
     graph = as_graph(model)
     layers = plannable_layers(graph)
     if data is None:
@@ -57,7 +64,8 @@ def calibrate(
 
         return safe_plan(graph, plan_table(graph, samples.canonical(), method, threads, progress))
     measured = [x for x in layers if isinstance(x, Quantizable) and not obstacle(x)]
-    histograms = collect_histograms(graph, measured, samples, threads, progress, executor)
+    with workers(scheduler, threads) as (executor, count):
+        histograms = collect_histograms(graph, measured, samples, count, progress, executor)
     return plan_from_histograms(graph, histograms, method)
 
 

@@ -1,9 +1,10 @@
 """The one way to work through many samples: in order, in flat memory, one sample per thread."""
 
+import math
 import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator
-from concurrent.futures import Executor, Future, ThreadPoolExecutor
+from concurrent.futures import CancelledError, Executor, Future, ThreadPoolExecutor
 from contextlib import closing, contextmanager, suppress
 from functools import partial, reduce
 from typing import TYPE_CHECKING, NamedTuple, TypeVar
@@ -22,16 +23,14 @@ Result = TypeVar("Result")
 Progress = Callable[[str, int, int], None]
 
 MAX_THREADS = 1024
+# The longest chunk for another machine, which is also the most that a lost worker costs.
+_MOST_SAMPLES_SENT = 128
 
 
 class Sample(NamedTuple):
     position: int
     name: str
     inputs: dict[str, Array]
-
-
-class _Stopped(Exception):
-    """Ends a chunk whose result nobody waits for any more."""
 
 
 def thread_count(threads: int | None) -> int:
@@ -60,7 +59,7 @@ def map_samples(
     """The result of `function` for each sample, in order."""
 
     def run(position: int) -> Result:
-        return run_chunk(lambda chunk: function(next(chunk)), samples.subset([position]), position)
+        return run_chunk(lambda chunk: function(next(chunk)), samples, 0, [position])
 
     advance = _counter(progress, stage, len(samples))
     with _listing_unreadable(samples, threads):
@@ -77,60 +76,76 @@ def map_merge(
     progress: Progress | None = None,
     stage: str = "",
     *,
-    chunk_size: int = 4,
+    chunk_size: int | None = 4,
     executor: Executor | None = None,
 ) -> Result:
     """Run `job` on each chunk of the samples, and merge the results from first to last.
 
-    Even float sums come out the same for any thread count, as long as `chunk_size` does not
-    depend on it. `merge` may change and return its first argument. With an `executor`, such as a
-    Dask client's, `job` must be picklable, and `threads` is the number of its workers.
+    With a fixed `chunk_size`, even float sums come out the same for any thread count. None is for
+    results that are large and merge alike in any grouping: each thread then fills just one.
+    `merge` may change and return its first argument. With an `executor`, such as a Dask client's,
+    `job` must be picklable, and `threads` is the number of its workers.
     """
-    threads = thread_count(threads)
-    advance = _counter(progress, stage, len(samples))
-    starts = range(0, len(samples), chunk_size)
-    chunks = [samples[start : start + chunk_size] for start in starts]
+    count, threads = len(samples), thread_count(threads)
+    advance = _counter(progress, stage, count)
     stop = threading.Event()
 
-    def after_sample() -> None:
-        advance(1)
-        if stop.is_set():
-            raise _Stopped
+    def run_here(positions: Iterable[int]) -> Result:
+        def counted() -> Iterator[int]:
+            for position in positions:
+                if stop.is_set():
+                    raise CancelledError
+                yield position
+                advance(1)
 
-    def counted(results: Iterable[Result]) -> Iterator[Result]:
+        try:
+            return run_chunk(job, samples, 0, counted())
+        except Exception:
+            # Where the threads share their positions, this ends the others' work too.
+            deque(positions, maxlen=0)
+            raise
+
+    size = chunk_size or min(math.ceil(count / threads), _MOST_SAMPLES_SENT)
+    chunks = [range(count)[start : start + size] for start in range(0, count, size)]
+    if executor:
+        calls = (partial(run_chunk, job, samples.subset(chunk), chunk.start) for chunk in chunks)
+    elif chunk_size:
+        calls = (partial(run_here, chunk) for chunk in chunks)
+    else:
+        shared = iter(range(count))
+        calls = (partial(run_here, shared) for _ in range(min(threads, count)))
+
+    def received(results: Iterable[Result]) -> Iterator[Result]:
         for chunk, result in zip(chunks, results, strict=True):
-            advance(len(chunk) if executor else 0)
+            advance(len(chunk))
             yield result
 
-    calls = (
-        partial(run_chunk, job, chunk, start, None if executor else after_sample)
-        for chunk, start in zip(chunks, starts, strict=True)
-    )
     with _listing_unreadable(samples, threads), ThreadPoolExecutor(threads) as pool:
         try:
             with closing(_results(executor or pool, calls, threads + 1)) as results:
-                return reduce(merge, counted(results))
+                return reduce(merge, received(results) if executor else results)
         finally:
             stop.set()
 
 
 def run_chunk(
     job: Callable[[Iterator[Sample]], Result],
-    chunk: "Samples",
-    start: int,
-    after_sample: Callable[[], None] | None = None,
+    samples: "Samples",
+    offset: int,
+    positions: Iterable[int] | None = None,
 ) -> Result:
-    """Feed `job` a chunk whose first sample is number `start`. A failure names the sample."""
+    """Feed `job` all of `samples`, or those at `positions`. A failure names the sample.
+
+    `offset` is where `samples` begins in the whole set.
+    """
     running: str | None = None
 
     def feed() -> Iterator[Sample]:
         nonlocal running
-        for position, name in enumerate(chunk.names):
-            running = name
-            yield Sample(start + position, name, chunk[position])
+        for position in range(len(samples)) if positions is None else positions:
+            running = samples.name(position)
+            yield Sample(offset + position, running, samples[position])
             running = None
-            if after_sample:
-                after_sample()
 
     try:
         return job(feed())

@@ -34,7 +34,7 @@ def safe_plan(graph: Graph, plan: Plan, keep_blobs: Iterable[str] = ()) -> Plan:
     """`plan`, but float wherever stock ncnn would compute garbage because of a layer's place."""
     keep_blobs = list(keep_blobs)
     plan = plan.keeping_float(
-        _vector_convolutions(graph) & plan.int8_layers.keys(),
+        _vector_convolutions(graph) & plan.layers.keys(),
         "ncnn's int8 Convolution misreads a 1-D input; ncnnoptimize makes it an InnerProduct",
     )
     grouped = {layer.name for layer in graph if _must_requantize(layer)}

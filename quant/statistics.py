@@ -14,14 +14,12 @@ from ..runtime.errors import ModelError
 from ..runtime.graph import Graph
 from ..runtime.layer import Array, Layer
 from ..runtime.net import Net
-from .parallel import Progress, Sample, map_merge, thread_count
+from .parallel import Progress, Sample, map_merge
 from .samples import Samples
 
 BINS = 32768
 # The narrowest range. Below it, the bins per unit would overflow float32.
 _LEAST_EXPONENT = -100
-# Merging costs as much as several samples do, so chunks are long.
-_MOST_SAMPLES_PER_CHUNK = 256
 # With few samples, the KL search reacts even to which side of a bin's edge one spike lies on. Such
 # a set is cheap to run twice: first for the peaks, so that the edges fall where upstream's do.
 MOST_SAMPLES_RUN_TWICE = 50
@@ -192,11 +190,8 @@ def collect_histograms(
     origins = {layer.name: graph.origin(layer.inputs[0]) for layer in layers}
     if not origins:
         return {}
-    threads = thread_count(threads)
-    rounds = math.ceil(len(samples) / (threads * _MOST_SAMPLES_PER_CHUNK))
-    size = math.ceil(len(samples) / (threads * rounds))
     run: Callable[..., Any] = partial(
-        map_merge, threads=threads, progress=progress, chunk_size=size, executor=executor
+        map_merge, threads=threads, progress=progress, chunk_size=None, executor=executor
     )
     blobs = list(dict.fromkeys(origins.values()))
     run_anyway = set(graph.needed_for(blobs))

@@ -9,6 +9,7 @@ import pytest
 
 from ncnnq.cli import ncnn2int8, ncnn2table
 from ncnnq.quant import calibrate
+from ncnnq.quant.inspection import is_int8
 from ncnnq.quant.table import format_table
 from ncnnq.runtime import load_graph, write_ncnn
 from ncnnq.runtime.layer import LAYER_TYPES
@@ -110,7 +111,7 @@ def test_sequence_layers_need_no_list():
 
     def int8_names(options):
         assert int8(f"m.param m.bin q.param q.bin {options}").exit_code == 0
-        return [x.name for x in load_graph("q.param") if getattr(x, "int8_scale_term", 0)]
+        return [x.name for x in load_graph("q.param") if is_int8(x)]
 
     assert int8_names("m.table") == ["embed", "lstm", "gemm"]
     assert int8_names("m.table --keep-float LSTM --keep-float GRU") == ["embed", "gemm"]
@@ -139,8 +140,9 @@ def test_sequence_layers_need_no_list():
         (table, "m.param m.bin list.txt m.table norm=[0,5,0,5,0,5]", "norm"),
         (table, "m.param m.bin list.txt m.table mean=[1],[2]", "2 times for 1 input"),
         (table, "m.param m.bin list.txt m.table thread=-1", "thread count"),
+        (table, "m.param m.bin list.txt m.table scheduler=unused", "runs on one machine"),
         (table, "m.param m.bin list.txt m.table type=1", "type=1"),
-        (table, "m.param m.bin list.txt m.table shape=[9,9,3] method=kl", "0.png: layer fc"),
+        (table, "m.param m.bin list.txt m.table shape=[9,9,3] method=kl", ".png: layer fc"),
         (table, "m.param m.bin list.txt m.table shape=[16,12,1] method=kl", "takes 3 channels"),
         (table, "m.param m.bin list.txt m.table shape=[99999,99999,3]", "is over"),
         (table, "m.param m.bin list.txt m.table --plugin none.py", "none.py"),

@@ -7,7 +7,10 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from ncnnq.quant import calibrate, open_samples
+from ncnnq.quant.calibration import plan_from_histograms
 from ncnnq.quant.parallel import map_merge, map_samples, ordered_map
+from ncnnq.quant.plan import plannable_layers
+from ncnnq.quant.statistics import collect_histograms
 from ncnnq.quant.table import format_table
 from ncnnq.runtime import DataError
 from support.pipeline import arrays, save_pictures, small_model
@@ -37,6 +40,12 @@ def test_results_merge_in_order_and_progress_counts_each_sample(threads):
     assert list(map_samples(lambda sample: sample.position, SAMPLES, threads)) == merged
 
 
+def test_without_a_chunk_size_each_thread_fills_one_result():
+    parts = map_merge(lambda chunk: [positions(chunk)], operator.add, SAMPLES, 3, chunk_size=None)
+    assert len(parts) == 3
+    assert sorted(position for part in parts for position in part) == list(range(23))
+
+
 def test_only_a_few_items_run_ahead():
     started = []
     results = ordered_map(started.append, range(1000), threads=2)
@@ -47,7 +56,8 @@ def test_only_a_few_items_run_ahead():
 
 def test_another_executor_gives_the_same_table():
     with PicklingExecutor(2) as executor:
-        remote = calibrate(MODEL, SAMPLES, method="kl", threads=3, executor=executor)
+        histograms = collect_histograms(MODEL, plannable_layers(MODEL), SAMPLES, 3, None, executor)
+    remote = plan_from_histograms(MODEL, histograms)
     local = calibrate(MODEL, SAMPLES, method="kl", threads=1)
     assert format_table(MODEL, remote) == format_table(MODEL, local)
 
@@ -60,7 +70,8 @@ def test_one_corrupt_file_brings_the_list_of_all(tmp_path):
         map_merge(positions, operator.add, open_samples(tmp_path, MODEL)[:2])
 
 
-def test_ctrl_c_ends_a_long_chunk():
+@pytest.mark.parametrize("chunk_size", [2000, None])
+def test_ctrl_c_ends_a_long_chunk(chunk_size):
     seen = []
 
     def job(chunk):
@@ -71,5 +82,5 @@ def test_ctrl_c_ends_a_long_chunk():
             threading.Event().wait(0.01)
 
     with pytest.raises(KeyboardInterrupt):
-        map_merge(job, operator.add, SAMPLES.subset([0] * 2000), 1, chunk_size=2000)
+        map_merge(job, operator.add, SAMPLES.subset([0] * 2000), 1, chunk_size=chunk_size)
     assert len(seen) < 2000

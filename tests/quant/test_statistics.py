@@ -18,7 +18,7 @@ def histogram_of(*blobs, start=None):
 
 
 def collect(graph, data):
-    return collect_histograms(graph, plannable_layers(graph), open_samples(data, graph))
+    return collect_histograms(graph, plannable_layers(graph), open_samples(data, graph), 1)
 
 
 @pytest.mark.parametrize("seed", range(8))
