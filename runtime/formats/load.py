@@ -38,12 +38,13 @@ def import_model(
         from .onnx import read_onnx
 
         return read_onnx(path, shapes=shapes, outputs=outputs)
+    param, weights = model_files(path)
     if kind == ".pnnx.param":
         from .pnnx import read_pnnx
 
-        graph = read_pnnx(*model_files(path))
+        graph = read_pnnx(param, weights, shapes)
     else:
-        graph = read_ncnn(*model_files(path))
+        graph = read_ncnn(param, weights)
     if outputs:
         graph = cut(graph, outputs)
     for name, shape in shapes_by_name(shapes, graph.input_names).items():

@@ -17,6 +17,7 @@ from .axes import (
     depth_to_space,
     expand,
     flip,
+    log_softmax,
     pad,
     reduce,
     select,
@@ -29,7 +30,7 @@ from .axes import (
 )
 from .core import Builder, Operand, Value, apply, ncnn_name
 from .dense import group_norm, layer_norm, linear, matmul, rms_norm
-from .elementwise import binary, clip, prelu, scale_channels, unary
+from .elementwise import binary, clip, prelu, scale_channels, softplus, softsign, unary
 from .finish import finish
 from .layout import arrange, as_value, emit, reshape, squeeze, transpose, unsqueeze
 from .sizes import Dim, Inexpressible, NeedsShape, Size
@@ -63,6 +64,7 @@ __all__ = [
     "group_norm",
     "layer_norm",
     "linear",
+    "log_softmax",
     "matmul",
     "ncnn_name",
     "pad",
@@ -75,6 +77,8 @@ __all__ = [
     "scale_channels",
     "select",
     "softmax",
+    "softplus",
+    "softsign",
     "space_to_depth",
     "split",
     "squeeze",

@@ -8,7 +8,7 @@ import numpy as np
 
 from ...layers.reduction import Reduce
 from .core import Axes, Operand, Value, apply
-from .elementwise import broadcast_shapes, with_rank
+from .elementwise import binary, broadcast_shapes, unary, with_rank
 from .layout import (
     arrange,
     arrange_array,
@@ -24,7 +24,7 @@ from .sizes import Dim, Inexpressible, NeedsShape, derived, expression, is_fixed
 
 END = 2**31 - 1
 MAX_PIECES = 256
-# Each name's place is ncnn's number for it.
+# Each name's place is Padding's `type` for it.
 _PAD_MODES = ("constant", "edge", "reflect")
 
 
@@ -70,9 +70,10 @@ def strided_slice(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> 
         return x
     # A pooling window of one pixel picks every step-th one.
     groups = _as_rows_or_columns(x, axis)
-    strides = {"stride_h": 1, "stride_w": 1, f"stride_{'chw'[groups.index((axis,))]}": step}
+    params: dict[str, Any] = {"kernel_w": 1, "pad_mode": 1, "stride_h": 1, "stride_w": 1}
+    params["stride_h" if groups[1] == (axis,) else "stride_w"] = step
     shape = resized(x.shape, {axis: (x.shape[axis] + (step - 1)) // step})
-    return emit("Pooling", [arrange(x, groups)], shape, groups, kernel_w=1, pad_mode=1, **strides)
+    return emit("Pooling", [arrange(x, groups)], shape, groups, **params)
 
 
 def flip(x: Value, axis: int) -> Value:
@@ -191,7 +192,8 @@ def reduce(name: str, x: Value, axes: Sequence[int], keepdims: bool = True) -> V
             kind = int(name == "mean")
             x = emit("Pooling", [x], shape, groups[:1], pooling_type=kind, global_pooling=1)
         else:
-            params = {"axes": places or [0], "reduce_all": 0, "keepdims": 1, "fixbug0": 1}
+            params: dict[str, Any] = {"reduce_all": 0, "keepdims": 1, "fixbug0": 1}
+            params["axes"] = places or [0]
             x = emit("Reduction", [x], shape, groups, operation=Reduce[name.upper()], **params)
     return x if keepdims else squeeze(x, axes)
 
@@ -199,6 +201,12 @@ def reduce(name: str, x: Value, axes: Sequence[int], keepdims: bool = True) -> V
 def softmax(x: Value, axis: int) -> Value:
     groups = isolating(x, [x.axis(axis)])
     return apply("Softmax", arrange(x, groups), axis=groups.index((x.axis(axis),)), fixbug0=1)
+
+
+def log_softmax(x: Value, axes: Sequence[int]) -> Value:
+    # The logarithm of a softmax would be infinite where that underflows.
+    x = binary("sub", x, reduce("max", x, axes))
+    return binary("sub", x, reduce("log_sum", unary("exp", x), axes))
 
 
 def cumulative_sum(x: Value, axis: int) -> Value:

@@ -10,11 +10,9 @@ import numpy as np
 
 from ...graph import Graph
 from ...layer import Array, Layer, layer_type
-from ...layers.axes import AXIS_LETTERS, MAX_RANK
+from ...layers.axes import AXIS_LETTERS, MAX_BLOB_VALUES, MAX_RANK
 from ..imported import input_layer
 from .sizes import Dims, Inexpressible, Size, is_fixed
-
-MAX_BLOB_VALUES = 2**29
 
 Axes = tuple[int, ...]
 # For each axis of a blob, the tensor's axes that are merged into it, outermost first.
@@ -164,4 +162,4 @@ def _check_size(stored: Dims) -> None:
     if min(fixed, default=1) < 1:
         raise Inexpressible(f"ncnn has no empty blobs, and this one has the shape {stored}")
     if math.prod(fixed) > MAX_BLOB_VALUES:
-        raise Inexpressible(f"a blob of shape {stored} is past the limit of 2^29 values")
+        raise Inexpressible(f"a blob of shape {stored} has over {MAX_BLOB_VALUES} values")

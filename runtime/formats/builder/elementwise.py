@@ -15,6 +15,7 @@ from .core import Axes, Operand, Value, apply
 from .layout import (
     arrange,
     arrange_array,
+    as_value,
     emit,
     grouped_shape,
     isolating,
@@ -22,6 +23,8 @@ from .layout import (
     reshape,
 )
 from .sizes import Dims, Inexpressible, is_fixed
+
+_TINY = float(np.finfo(np.float32).tiny)
 
 
 def unary(name: str, x: Value) -> Value:
@@ -37,6 +40,12 @@ def clip(x: Value, low: float = -FLOAT_MAX, high: float = FLOAT_MAX) -> Value:
 
 def binary(name: str, a: Operand, b: Operand) -> Value:
     """add, sub, mul, div, max, min or pow of two tensors, of which one may be a constant."""
+    if name == "pow" and isinstance(a, Value):
+        return with_rank(_power(a, b), max(a.ndim, b.ndim if isinstance(b, Value) else np.ndim(b)))
+    return _broadcast(name, a, b)
+
+
+def _broadcast(name: str, a: Operand, b: Operand) -> Value:
     if not isinstance(a, Value):
         a, b, name = b, a, f"r{name}" if f"R{name.upper()}" in Binary.__members__ else name
     assert isinstance(a, Value)
@@ -75,13 +84,28 @@ def scale_channels(x: Value, scale: Array, shift: Array, axis: int = 1) -> Value
 
 def prelu(x: Value, slope: Operand) -> Value:
     if not isinstance(slope, Value):
+        x = with_rank(x, np.ndim(slope))
         slope = _array_with_rank(slope, x.ndim)
         if slope.size == 1:
             return apply("ReLU", x, slope=slope.item())
         axes = [axis for axis, size in enumerate(slope.shape) if size > 1]
-        if len(axes) == 1 and (groups := isolating(x, axes))[0] == (axes[0],) and len(groups) < 4:
+        if (
+            len(axes) == 1
+            and (groups := isolating(x, axes))[0] == (axes[0],)
+            and len(groups) < 4
+            and x.shape[axes[0]] == slope.size
+        ):
             return apply("PReLU", arrange(x, groups), [slope], num_slope=slope.size)
     return binary("add", clip(x, 0), binary("mul", binary("min", x, 0), slope))
+
+
+def softplus(x: Value) -> Value:
+    # ncnn's layer overflows from 89 on. From 20 on, the function is x in float32.
+    return binary("max", apply("Softplus", clip(x, high=20)), x)
+
+
+def softsign(x: Value) -> Value:
+    return binary("div", x, binary("add", unary("abs", x), 1))
 
 
 def broadcast_shapes(*shapes: Dims) -> Dims:
@@ -96,7 +120,7 @@ def broadcast_shapes(*shapes: Dims) -> Dims:
 
 
 def with_rank(x: Value, rank: int) -> Value:
-    return x if x.ndim == rank else reshape(x, (1,) * (rank - x.ndim) + x.shape)
+    return x if x.ndim >= rank else reshape(x, (1,) * (rank - x.ndim) + x.shape)
 
 
 def _array_with_rank(array: Array | float, rank: int) -> Array:
@@ -114,22 +138,34 @@ def _with_constant(name: str, x: Value, constant: Array, shape: Dims) -> Value:
             if folded := _fold(x, *terms):
                 return folded
         if constant.size == 1:
-            return _with_scalar(name, x, constant.item())
+            kind = Binary[name.upper()]
+            return apply("BinaryOp", x, op_type=kind, with_scalar=1, b=constant.item())
     groups = _common_groups([x], [x.shape, constant.shape], shape)
     blob = x.builder.constant(arrange_array(constant, groups))
     return emit("BinaryOp", [arrange(x, groups), blob], shape, groups, op_type=Binary[name.upper()])
 
 
-def _with_scalar(name: str, x: Value, scalar: float) -> Value:
-    if name == "pow" and scalar in (1, 2, 3, 4, -1, -2):
-        # ncnn's vectorised pow goes through a logarithm, which fails on negative bases.
-        result = x if abs(scalar) == 1 else unary("square", x)
-        if scalar > 2:
-            result = binary("mul", result, x if scalar == 3 else result)
-        return unary("reciprocal", result) if scalar < 0 else result
-    if name == "pow" and scalar == 0.5:
-        return unary("sqrt", x)
-    return apply("BinaryOp", x, op_type=Binary[name.upper()], with_scalar=1, b=scalar)
+def _power(x: Value, exponent: Operand) -> Value:
+    """ncnn's vectorised pow takes a logarithm, so it is wrong for a base of 0 or less."""
+    if not isinstance(exponent, Value) and np.size(exponent) == 1:
+        number = np.asarray(exponent).item()
+        if number == 0.5:
+            return unary("sqrt", x)
+        if number % 1:
+            return _broadcast("pow", binary("max", x, _TINY), number)
+        if number < 0:
+            return unary("reciprocal", _power(x, -number))
+        if 0 < number <= 64:
+            if number == 1:
+                return x
+            even = unary("square", _power(x, number // 2))
+            return binary("mul", even, x) if number % 2 else even
+    exponent = as_value(x.builder, exponent)
+    magnitude = _broadcast("pow", binary("max", unary("abs", x), _TINY), exponent)
+    # -2 for an odd power of a negative base, else 0.
+    parity = binary("sub", unary("cos", binary("mul", exponent, np.pi)), 1)
+    flip = binary("mul", apply("Threshold", unary("neg", x)), parity)
+    return binary("mul", magnitude, binary("add", flip, 1))
 
 
 def _as_affine(name: str, constant: Array) -> tuple[Array, Array] | None:

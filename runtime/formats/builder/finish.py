@@ -41,16 +41,12 @@ def finish(builder: Builder, outputs: Mapping[str, Value], batched: bool = True)
             layers.append(Split(name, [blob], [f"#{name}"]))
             blob = f"#{name}"
         names[blob] = _unique(name, set(names.values()))
-    needed = {*names, *(blob for layer in layers for blob in layer.inputs)}
     blob_names, layer_names = set(names.values()), set[str]()
     result = Graph()
     # Inputs first, in the source model's order.
     for old in sorted(layers, key=lambda layer: not isinstance(layer, Input)):
         layer = old.copy()
         layer.name = _unique(layer.name, layer_names)
-        if needed.isdisjoint(layer.outputs[1:]):
-            # A recurrent layer's final states are optional.
-            del layer.outputs[1:]
         for blob in layer.outputs:
             if blob not in names:
                 names[blob] = _unique(builder.labels.get(blob, layer.name), blob_names)

@@ -11,7 +11,7 @@ from ...layer import Array
 from ...layers.axes import AXIS_LETTERS, MAX_RANK
 from ...layers.shapes import axis_orders
 from .core import Axes, Builder, Groups, Operand, Value, complete_order
-from .sizes import Dim, Dims, Inexpressible, Size, expression, is_fixed, product
+from .sizes import Dim, Dims, Inexpressible, NeedsShape, Size, expression, is_fixed, product
 
 
 def transpose(x: Value, permutation: Sequence[int]) -> Value:
@@ -30,6 +30,8 @@ def reshape(x: Value, shape: Sequence[Dim]) -> Value:
         product(shape) != product(x.shape) or min(map(int, shape), default=1) < 1
     ):
         raise Inexpressible(f"a tensor of shape {x.shape} cannot take the shape {shape}")
+    if is_fixed(*shape) != is_fixed(*x.shape):
+        raise NeedsShape
     # Both shapes fall into chunks of equal size. The view survives if each lies in one piece.
     old, new = _chunks(x.shape, shape), _chunks(shape, x.shape)
     if len(old) != len(new) or not all(_is_run(chunk, x.long_axes) for chunk in old):
@@ -180,6 +182,9 @@ def _restore(x: Value, stored: Dims) -> Value:
     if len(stored) == 1:
         return _once("Flatten", x, [x.blob], stored)
     current = dict(zip(AXIS_LETTERS[len(x.stored)], x.stored, strict=True))
+    if len(stored) != len(x.stored):
+        # ncnn misreads a channel count of 0 when the rank changes.
+        current.pop("c", None)
     sizes = dict(zip(AXIS_LETTERS[len(stored)], stored, strict=True))
     varying = [letter for letter, dim in sizes.items() if isinstance(dim, Size)]
     unknown = [letter for letter in varying if sizes[letter] != current.get(letter)]

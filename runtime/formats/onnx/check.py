@@ -48,7 +48,7 @@ def check_conversion(source: Source, feeds: Sequence[Feed], graph: Graph, batch:
             expected = [y[: len(y) // batch] if y.ndim else y for y in expected]
         blobs = {ncnn_name(f.name): f.to_blob(x) for f, x in zip(feeds, samples, strict=True)}
         try:
-            errors.append(_compare(graph, blobs, expected))
+            errors.append(_compare(graph, blobs, dict(zip(source.outputs, expected, strict=True))))
         except ModelError as error:
             advice = ". Fix the input size with --shape W,H,C." if varies else ""
             raise Unconvertible(
@@ -77,16 +77,16 @@ def _filled(feed: Feed, height: int, width: int) -> Shape:
 
 
 def _noise(rng: np.random.Generator, feed: Feed, shape: Shape) -> Array:
-    if feed.dtype.kind == "f":
+    if feed.dtype == np.float32:
         return np.asarray(rng.uniform(-1, 1, shape), np.float32)
     return np.asarray(rng.integers(0, 2 if feed.dtype.kind == "b" else 128, shape), feed.dtype)
 
 
-def _compare(graph: Graph, inputs: dict[str, Array], expected: Sequence[Array]) -> float:
+def _compare(graph: Graph, inputs: dict[str, Array], expected: dict[str, Array]) -> float:
     worst = 0.0
-    results = evaluate(graph, inputs, graph.output_names)
-    for (name, actual), wanted in zip(results.items(), expected, strict=False):
-        actual, wanted = np.squeeze(actual), np.squeeze(wanted).astype(np.float32)
+    results = evaluate(graph, inputs, map(ncnn_name, expected))
+    for name, wanted in expected.items():
+        actual, wanted = np.squeeze(results[ncnn_name(name)]), np.squeeze(wanted).astype(np.float32)
         if actual.shape != wanted.shape:
             raise ModelError(f"the output {name} has the shape {actual.shape}, not {wanted.shape}")
         # Noise can be outside a function's domain, such as the logarithm's.

@@ -5,26 +5,22 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, checker, shape_inference
+from onnx import NodeProto
 
 from ...errors import ModelError
 from ...graph import Graph
 from ..builder import Builder, Inexpressible, NeedsShape, Operand, Value, as_value, finish
 from . import operators as operators
 from .feeds import Feed, free_sizes
-from .folding import SHAPE_OPERATORS, fold, measure
+from .folding import fold, measure
 from .patterns import History, match
 from .registry import OPERATORS, convert_node
-from .source import Source, attributes, initializers, name_of, operator_of, reads
+from .source import MALFORMED, Source, attributes, initializers, name_of, operator_of, reads
 
 # An input of whole numbers is fed as floats. That is right until something computes with it.
 _KEEPING_INTEGERS = {"Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Gather"}
+_MEASURING = ("Shape", "Size")
 _UNSUPPORTED = "ncnn has no such operator"
-# What a node with senseless inputs or attributes makes NumPy, onnx or its converter raise.
-_MALFORMED = (
-    *(ValueError, TypeError, LookupError, ArithmeticError, MemoryError),
-    *(checker.ValidationError, shape_inference.InferenceError),
-)
 
 
 class Unconvertible(ModelError):
@@ -47,10 +43,9 @@ def convert(source: Source, feeds: Sequence[Feed]) -> Graph:
             if isinstance(x, np.ndarray) and x.dtype == object:
                 raise NeedsShape
             outputs[name] = as_value(walk.builder, x)
-        graph = finish(walk.builder, outputs, is_batched(feeds))
+        return finish(walk.builder, outputs, is_batched(feeds))
     except Inexpressible as error:
         raise Unconvertible(f"its outputs: {error}", isinstance(error, NeedsShape)) from None
-    return graph
 
 
 def is_batched(feeds: Iterable[Feed]) -> bool:
@@ -63,30 +58,34 @@ class _Walk:
         self.builder = Builder()
         self.tensors: dict[str, Any] = dict(source.constants)
         self.makers: dict[str, NodeProto] = {}
-        self.integers = {feed.name for feed in feeds if feed.dtype.kind not in "fb"}
+        self.integers = {feed.name for feed in feeds if feed.dtype not in (np.float32, bool)}
+        # The tensors that depend on the inputs' values, converted or not.
+        self.computed = {feed.name for feed in feeds}
         self.obstacles: list[tuple[NodeProto, str]] = []
         self.needs_shape = False
         # The converted tensors that nodes which were not converted read.
         self.frontier: dict[str, None] = {}
         self.readers = Counter(source.outputs)
         for node in source.nodes:
-            self.readers.update(reads(node) if node.op_type != "Shape" else ())
+            self.readers.update(reads(node) if node.op_type not in _MEASURING else ())
         free = free_sizes()
         for feed in feeds:
             self.tensors[feed.name] = self.builder.input(feed.name, feed.sizes(free), feed.axes)
 
     def run(self, nodes: Iterable[NodeProto]) -> None:
         for node in nodes:
+            if self._is_computed(node):
+                self.computed.update(node.output)
             known = [name for name in reads(node) if name in self.tensors]
             if len(known) == len(reads(node)):
                 try:
                     self._record(node, self._results(node))
                     continue
-                except (ModelError, *_MALFORMED) as error:
+                except (ModelError, *MALFORMED) as error:
                     self.needs_shape |= isinstance(error, NeedsShape)
                     malformed = "" if isinstance(error, ModelError) else "it is malformed: "
                     self.obstacles.append((node, f"{malformed}{error}"))
-            elif operator_of(node) not in {*OPERATORS, *SHAPE_OPERATORS} and not self.needs_shape:
+            elif operator_of(node) not in (*OPERATORS, "If") and self._is_computed(node):
                 self.obstacles.append((node, _UNSUPPORTED))
             for name in known:
                 if isinstance(self.tensors[name], Value) and name in self.makers:
@@ -104,10 +103,13 @@ class _Walk:
             lines.append(f"To end the model before them, use --outputs {','.join(self.frontier)}")
         return Unconvertible("\n".join(lines), self.needs_shape)
 
+    def _is_computed(self, node: NodeProto) -> bool:
+        return node.op_type not in _MEASURING and not self.computed.isdisjoint(reads(node))
+
     def _results(self, node: NodeProto) -> Sequence[Operand]:
         kind = operator_of(node)
         inputs = [self.tensors[name] if name else None for name in node.input]
-        if kind in ("Shape", "Size"):
+        if kind in _MEASURING:
             return [measure(node, self.tensors[node.input[0]].shape)]
         if kind == "If" and not isinstance(inputs[0], Value):
             return self._branch(node, bool(inputs[0]))
@@ -117,10 +119,10 @@ class _Walk:
         if kind not in OPERATORS:
             raise Inexpressible(_UNSUPPORTED)
         self.builder.scope = name_of(node)
-        results = match(node, History(self.tensors, self.makers))
-        outputs = (
-            [results] if results else convert_node(self.builder, node, inputs, self.source.opset)
-        )
+        if matched := match(node, History(self.tensors, self.makers)):
+            return [matched]
+        used = [self.readers[name] > 0 for name in node.output]
+        outputs = convert_node(self.builder, node, inputs, used, self.source.opset)
         if kind != "Cast" and not self.integers.isdisjoint(node.input):
             if kind not in _KEEPING_INTEGERS:
                 raise Inexpressible("ncnn has no integer tensors")
@@ -130,8 +132,9 @@ class _Walk:
     def _branch(self, node: NodeProto, condition: bool) -> list[Operand]:
         graph = attributes(node)["then_branch" if condition else "else_branch"]
         self.tensors |= initializers(graph)
+        self.readers.update(item.name for item in graph.output)
+        self.readers.update(name for inner in graph.node for name in reads(inner))
         for inner in graph.node:
-            self.readers.update(reads(inner))
             self._record(inner, self._results(inner))
         return [self.tensors[item.name] for item in graph.output]
 

@@ -1,7 +1,7 @@
 """Running ONNX nodes, to fold constants and to check a conversion.
 
-onnx's reference evaluator does the work. The functions here stand in for it where it loops over
-pixels in Python, or gives an old opset the meaning of a newer one.
+onnx's reference evaluator does the work. The functions here stand in for it where it is too slow
+or too large for a real model, or gives an old opset the meaning of a newer one.
 """
 
 import math
@@ -16,9 +16,9 @@ from onnx.reference import ReferenceEvaluator
 
 from ...errors import ModelError
 from ...layer import Array
-from ...layers.convolution import same_pads
+from ...layers.convolution import resolve_pads, same_pads
 from ...layers.weighted import per_channel
-from ...primitives import convolve_transposed, windows
+from ...primitives import convolve, convolve_transposed, windows
 from .source import FLOAT_TYPES, Source, attributes, describe, operator_of, reads, widened
 from .windows import border, transposed_border
 
@@ -133,6 +133,17 @@ def _pool(
     return y.reshape(*x.shape[:2], *y.shape[1:])
 
 
+def _conv(x: Array, weight: Array, bias: Array | None = None, **settings: Any) -> Array:
+    rank, kernel = x.ndim - 2, weight.shape[2:]
+    strides, dilations = (settings.get(name, [1] * rank) for name in ("strides", "dilations"))
+    stated = border(settings.get("auto_pad", ""), settings.get("pads"), rank)
+    pads = ((stated, stated),) if isinstance(stated, int) else tuple(stated)
+    x = np.pad(x, ((0, 0), (0, 0), *resolve_pads(pads, x.shape[2:], kernel, strides, dilations)))
+    groups = settings.get("group", 1)
+    y = np.stack([convolve(item, weight, strides, dilations, groups) for item in x])
+    return y if bias is None else y + per_channel(bias, rank + 1)
+
+
 def _conv_transpose(x: Array, weight: Array, bias: Array | None = None, **settings: Any) -> Array:
     rank, groups = x.ndim - 2, settings.get("group", 1)
     strides, dilations = (settings.get(name, [1] * rank) for name in ("strides", "dilations"))
@@ -176,6 +187,7 @@ def _erf(x: Array) -> Array:
 _STAND_INS: dict[str, tuple[Callable[..., Array], float]] = {
     "AveragePool": (lambda x, **settings: _pool(x, False, **settings), math.inf),
     "MaxPool": (lambda x, **settings: _pool(x, True, **settings), math.inf),
+    "Conv": (_conv, math.inf),
     "ConvTranspose": (_conv_transpose, math.inf),
     "Erf": (_erf, math.inf),
     "Cast": (lambda x, **_: x.astype(np.float32), math.inf),

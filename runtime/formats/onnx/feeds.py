@@ -35,14 +35,14 @@ class Feed:
 
     @property
     def channels_last(self) -> bool:
-        return self.axes == _CHANNELS_FIRST[1:]
+        return self.axes[-3:] == _CHANNELS_FIRST[1:]
 
     @property
     def varies(self) -> bool:
         return None in self.shape
 
     def at_given_shape(self) -> "Feed":
-        sizes = dict(zip(self.axes, self.given or (), strict=False))
+        sizes = dict(zip(self.axes[::-1], (self.given or ())[::-1], strict=False))
         return replace(self, shape=tuple(sizes.get(a, dim) for a, dim in enumerate(self.shape)))
 
     def one_sample(self) -> "Feed":
@@ -84,7 +84,7 @@ def _plan_feed(source: Source, item: ValueInfoProto, given: Shape | None) -> Fee
         shape = [None] * (len(given) + 1)
     axes = list(range(len(shape)))
     readers = list(_first_readers(source, item.name))
-    if len(shape) == 4 and shape[0] in (1, None) and _is_channels_last(shape, readers):
+    if len(shape) == 4 and _is_channels_last(shape, readers):
         axes = list(_CHANNELS_FIRST)
     batch = int(len(shape) == 3 and any(map(_puts_time_first, readers)))
     if len(shape) > 1 and shape[batch] in (1, None):

@@ -57,8 +57,6 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     "Less": partial(decided, operator.lt),
     "Greater": partial(decided, operator.gt),
 }
-# What exporters use only on shapes and constants, so that it is no obstacle by itself.
-SHAPE_OPERATORS = {"Shape", "Size", "Constant", "ConstantOfShape", "Range", "Mod", "If"}
 
 
 def as_constant(items: Any) -> Array:

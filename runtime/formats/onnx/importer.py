@@ -1,10 +1,12 @@
 """From an ONNX model to a checked ncnn graph."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
+import numpy as np
 from onnx import ModelProto
 
-from ...errors import NcnnqError
+from ...errors import ModelError, NcnnqError
 from ...files import StrPath
 from ..builder import ncnn_name
 from ..imported import Imported, Shapes, input_layer
@@ -12,7 +14,7 @@ from .check import check_conversion
 from .convert import Unconvertible, convert
 from .feeds import Feed, plan_feeds
 from .qdq import carry_over, dequantize
-from .source import Source, load_model, read_source
+from .source import MALFORMED, Source, load_model, read_source
 
 
 def read_onnx(
@@ -32,6 +34,8 @@ def read_onnx(
     except NcnnqError as error:
         error.args = (f"{path}: {error}",)
         raise
+    except MALFORMED as error:
+        raise ModelError(f"{path}: the model is damaged: {error!r}") from error
 
 
 def import_onnx(
@@ -49,7 +53,7 @@ def import_onnx(
         name = ncnn_name(feed.name)
         if feed.channels_last:
             imported.notes.append(f"input {name} is NHWC in ONNX, and (c, h, w) in ncnn")
-        if feed.given and imported.graph.has_blob(name):
+        if feed.given and imported.graph.has_blob(name) and feed.varies:
             stated = input_layer(name, name, feed.given)
             imported.graph.replace(imported.graph.producer(name), stated)
     if quantized is not None:
@@ -73,7 +77,8 @@ def _first_that_works(source: Source, feeds: list[Feed], check: bool) -> Importe
     refusals = []
     for candidates, batch, note in attempts:
         try:
-            imported = Imported(convert(source, candidates), [note] if note else [])
+            graph = convert(_unbatched(source, batch) if batch > 1 else source, candidates)
+            imported = Imported(graph, [note] if note else [])
             # Only the check can tell that the samples of a batch are independent.
             if check or batch > 1:
                 imported.difference = check_conversion(source, candidates, imported.graph, batch)
@@ -81,3 +86,13 @@ def _first_that_works(source: Source, feeds: list[Feed], check: bool) -> Importe
         except Unconvertible as refusal:
             refusals += [refusal] if batch == 1 else []
     raise refusals[-1]
+
+
+def _unbatched(source: Source, batch: int) -> Source:
+    """`source` with 1 where its exporter wrote the batch size into a Reshape."""
+    constants = dict(source.constants)
+    for node in source.nodes:
+        for name in node.input[1:] if node.op_type == "Reshape" else ():
+            if name in constants and list(constants[name][:1]) == [batch]:
+                constants[name] = np.array([1, *constants[name][1:]])
+    return replace(source, constants=constants)

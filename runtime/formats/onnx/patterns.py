@@ -4,6 +4,7 @@ A pattern is tried at its last node. The layers of the earlier ones are dropped 
 Activations and channel shuffles need no pattern: the builder recognises them.
 """
 
+import itertools
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -27,6 +28,12 @@ class History(NamedTuple):
         node = self.makers.get(name)
         return list(node.input) if node and node.op_type in kinds else []
 
+    def behind(self, name: str, *kinds: str) -> str:
+        """The tensor before any nodes of these kinds, and before copies."""
+        while inputs := self.inputs(name, "Identity", *kinds):
+            name = inputs[0]
+        return name
+
     def setting(self, name: str, index: int, attribute: str) -> Any:
         """A list that the node that made `name` has as an input or as an attribute."""
         node = self.makers[name]
@@ -41,9 +48,8 @@ class History(NamedTuple):
 
 
 def match(node: NodeProto, history: History) -> Value | None:
-    if node.op_type == "Div":
-        return _layer_norm(node, history)
-    return _focus(node, history) if node.op_type == "Concat" else None
+    patterns = {"Div": _layer_norm, "Add": _prelu, "Concat": _focus}
+    return patterns[node.op_type](node, history) if node.op_type in patterns else None
 
 
 def _layer_norm(node: NodeProto, history: History) -> Value | None:
@@ -74,6 +80,28 @@ def _layer_norm(node: NodeProto, history: History) -> Value | None:
     if not (axes and axes == others and kept and is_fixed(*(x.shape[axis] for axis in axes))):
         return None
     return ncnn.layer_norm(x, sorted(axes), epsilon)
+
+
+def _prelu(node: NodeProto, history: History) -> Value | None:
+    """Keras's relu(x) + -slope * relu(-x)"""
+
+    def rectified(name: str) -> str:
+        before = history.behind(name, "Relu")
+        return before if before != history.behind(name) else ""
+
+    for positive, negative in itertools.permutations(node.input):
+        x = history.tensors.get(rectified(positive))
+        for factor, term in itertools.permutations(
+            history.inputs(history.behind(negative), "Mul"), 2
+        ):
+            negated, slope = history.inputs(rectified(term), "Neg"), history.tensors[factor]
+            if (
+                isinstance(x, Value)
+                and not isinstance(slope, Value)
+                and [history.behind(name) for name in negated] == [rectified(positive)]
+            ):
+                return ncnn.prelu(x, -slope)
+    return None
 
 
 def _focus(node: NodeProto, history: History) -> Value | None:

@@ -11,6 +11,7 @@ from ...graph import Graph
 from ...layer import Array
 from ...layers.convolution import ConvolutionDepthWise
 from ...layers.weighted import Quantizable, per_channel
+from ...overflow import sum_limit
 from ...primitives import INT8_MAX
 from ..builder import ncnn_name
 from ..imported import StoredScales
@@ -18,7 +19,6 @@ from .evaluator import run_node
 from .source import Source, attributes, name_of, pruned
 
 _FP16_MAX = float(np.finfo(np.float16).max)
-_ASYMMETRIC = "its input is not symmetric int8"
 
 
 class Quantized(NamedTuple):
@@ -93,19 +93,16 @@ def carry_over(
                 reasons[found] += 1
             else:
                 scales[layer.name] = found
-    note = (
-        f"quantized (QDQ) model: the scales of {len(scales)} of {len(quantized)} layers carry over"
-    )
+    note = f"QDQ model: the int8 scales of {len(scales)} of {len(quantized)} layers carry over"
     if len(scales) < len(quantized):
-        why = "; ".join(f"{count} as {reason}" for reason, count in reasons.items())
-        note += ". The others are dequantized and need recalibration" + (f" ({why})" if why else "")
-    return scales, note
+        note += "; the rest is dequantized, for `ncnnq quantize` to recalibrate"
+    return scales, note + "".join(f"\n  {n} layer(s): {reason}" for reason, n in reasons.items())
 
 
 def _scales(layer: Quantizable, stored: Quantized) -> StoredScales | str:
     """The layer's scales, or why it cannot keep them."""
     if stored.step is None:
-        return _ASYMMETRIC
+        return "its input is not symmetric int8"
     if 1 / stored.step > _FP16_MAX:
         return "its input scale overflows the fp16 that phones use"
     # From the weights as they are now, for a BatchNorm may have been folded into them.
@@ -119,6 +116,8 @@ def _scales(layer: Quantizable, stored: Quantized) -> StoredScales | str:
         return "its weights are not symmetric int8"
     if np.abs(whole - whole.round()).max() > 0.01:
         return "its weights have other than one scale per filter or group"
+    if np.abs(whole).reshape(layer.num_output, -1).sum(axis=1).max() > sum_limit(layer):
+        return "its weights could overflow ncnn's int8 Winograd convolution"
     return StoredScales(scales, 1 / stored.step)
 
 
@@ -143,8 +142,8 @@ def _pair(
     for item in (quantize, node):
         if not all(name in constants for name in item.input[1:] if name):
             return None
-        step, *zero = (constants[name] for name in item.input[1:] if name)
-        settings.append((step, zero[0] if zero else np.zeros(1, np.uint8)))
+        step, *rest = (constants[name] for name in item.input[1:] if name)
+        settings.append((step, rest[0] if rest else np.zeros(1, np.uint8)))
     (step, zero), (same_step, same_zero) = settings
     if step.size > 1 or zero.dtype.kind not in "iu" or not step > 0:
         return None

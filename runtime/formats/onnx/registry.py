@@ -3,7 +3,8 @@
 The node's inputs are passed by position. Annotations say what each parameter takes: a `Value`
 or an `Operand` may be computed at run time, and anything else must be constant. An `Array`
 arrives as it is, a sequence as a list and a number as a number. So a setting that later opsets
-moved from an attribute to an input needs one parameter. `outputs` gets the count of outputs.
+moved from an attribute to an input needs one parameter. `used` says of each output whether
+anything reads it.
 """
 
 import inspect
@@ -43,7 +44,11 @@ def require(condition: Any, feature: str) -> None:
 
 
 def convert_node(
-    builder: Builder, node: NodeProto, inputs: Sequence[Operand | None], opset: int
+    builder: Builder,
+    node: NodeProto,
+    inputs: Sequence[Operand | None],
+    used: Sequence[bool],
+    opset: int,
 ) -> list[Operand]:
     versions = OPERATORS[operator_of(node)]
     function = versions[max(since for since in versions if since <= opset)]
@@ -53,8 +58,8 @@ def convert_node(
     keywords = attributes(node)
     for name in keywords.keys() - parameters.keys():
         raise Inexpressible(f"its attribute {name} is not supported")
-    if "outputs" in parameters:
-        keywords["outputs"] = len(node.output)
+    if "used" in parameters:
+        keywords["used"] = used
     if positional[0].kind == inspect.Parameter.VAR_POSITIONAL:
         result = function(*(_argument(builder, listed[0], x) for x in inputs), **keywords)
     else:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import onnx
 import onnx.inliner
-from google.protobuf.message import DecodeError
+from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
 from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
 from onnx.external_data_helper import uses_external_data
 
@@ -17,10 +17,14 @@ from ...errors import DataError, ModelError, suggestion
 from ...files import StrPath, read_bytes
 from ...layer import Array
 
-OLDEST_OPSET = 7
 MAX_FILE_BYTES = 2**31
 STANDARD_DOMAINS = ("", "ai.onnx")
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+# What senseless types, names or attributes make NumPy, onnx or an operator's converter raise.
+MALFORMED = (
+    *(ValueError, TypeError, LookupError, ArithmeticError, AttributeError),
+    *(onnx.checker.ValidationError, onnx.shape_inference.InferenceError, onnx.defs.SchemaError),
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +50,7 @@ def load_model(path: StrPath) -> ModelProto:
     try:
         # onnx refuses locations outside this folder.
         onnx.load_external_data_for_model(model, str(Path(path).parent))
-    except (onnx.checker.ValidationError, OSError, ValueError) as error:
+    except (OSError, *MALFORMED) as error:
         raise ModelError(f"{path}: cannot read its external data: {error}") from None
     return model
 
@@ -64,9 +68,7 @@ def _parse(path: StrPath) -> ModelProto:
 
 
 def read_source(model: ModelProto, outputs: Sequence[str] | None = None) -> Source:
-    opset = max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=0)
-    if opset < OLDEST_OPSET:
-        raise ModelError(f"its opset {opset} is too old: export it with opset 9 or later")
+    opset = max((o.version for o in model.opset_import if o.domain in STANDARD_DOMAINS), default=1)
     if model.functions:
         model = onnx.inliner.inline_local_functions(model)
     graph = model.graph
@@ -164,5 +166,5 @@ def _captured(node: NodeProto) -> Iterator[str]:
 def _to_array(tensor: TensorProto) -> Array:
     try:
         return widened(onnx.numpy_helper.to_array(tensor))
-    except (ValueError, TypeError, KeyError) as error:
+    except MALFORMED as error:
         raise ModelError(f"the tensor {tensor.name} is damaged: {error}") from None

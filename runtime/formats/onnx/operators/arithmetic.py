@@ -13,10 +13,6 @@ from ..registry import operator, require
 from ..source import FLOAT_TYPES
 
 
-def _function(name: str, x: Value) -> Value:
-    return unary(name, x)
-
-
 def _layer(kind: str, x: Value) -> Value:
     return apply(kind, x)
 
@@ -52,7 +48,7 @@ for _name in (
     *("Abs", "Neg", "Floor", "Ceil", "Round", "Sign", "Sqrt", "Exp", "Log", "Reciprocal"),
     *("Sin", "Cos", "Tan", "Asin", "Acos", "Atan", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"),
 ):
-    operator(_name)(functools.partial(_function, _name))
+    operator(_name)(functools.partial(unary, _name))
 for _name in ("Sigmoid", "TanH", "Erf", "Mish"):
     operator(_name.capitalize())(functools.partial(_layer, _name))
 for _name in ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min"):
@@ -132,15 +128,8 @@ def swish(x: Value, *, alpha: float = 1.0) -> Value:
     return binary("div", apply("Swish", binary("mul", x, alpha)), alpha)
 
 
-@operator("Softplus")
-def softplus(x: Value) -> Value:
-    # ncnn's layer overflows from 89 on. From 20 on, the function is x in float32.
-    return binary("max", apply("Softplus", binary("min", x, 20)), x)
-
-
-@operator("Softsign")
-def softsign(x: Value) -> Value:
-    return binary("div", x, binary("add", unary("abs", x), 1))
+operator("Softplus")(ncnn.softplus)
+operator("Softsign")(ncnn.softsign)
 
 
 @operator("Shrink")
@@ -167,17 +156,12 @@ def flat_softmax(x: Value, *, axis: int = 1) -> Value:
 
 @operator("LogSoftmax", since=13)
 def log_softmax(x: Value, *, axis: int = -1) -> Value:
-    return _log_softmax(x, [axis])
+    return ncnn.log_softmax(x, [axis])
 
 
 @operator("LogSoftmax")
 def flat_log_softmax(x: Value, *, axis: int = 1) -> Value:
-    return _log_softmax(x, range(x.axis(axis), x.ndim))
-
-
-def _log_softmax(x: Value, axes: Sequence[int]) -> Value:
-    x = binary("sub", x, ncnn.reduce("max", x, axes))
-    return binary("sub", x, ncnn.reduce("log_sum", unary("exp", x), axes))
+    return ncnn.log_softmax(x, range(x.axis(axis), x.ndim))
 
 
 @operator("CumSum")

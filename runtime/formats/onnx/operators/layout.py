@@ -57,10 +57,15 @@ def concat(*parts: Operand, axis: int) -> Value:
 
 @operator("Split")
 def split(
-    x: Value, split: Sequence[Dim] = (), *, axis: int = 0, num_outputs: int = 0, outputs: int
+    x: Value,
+    split: Sequence[Dim] = (),
+    *,
+    axis: int = 0,
+    num_outputs: int = 0,
+    used: Sequence[bool],
 ) -> Sequence[Operand]:
     if not split:
-        size = x.shape[x.axis(axis)]
+        size, outputs = x.shape[x.axis(axis)], len(used)
         piece = (size + (outputs - 1)) // outputs
         split = [*[piece] * (outputs - 1), size - piece * (outputs - 1)]
     return ncnn.split(x, axis, split)

@@ -174,11 +174,22 @@ def attention(
         return x
 
     q, k, v = by_head(query, q_num_heads), by_head(key, kv_num_heads), by_head(value, kv_num_heads)
-    require(q.shape[1] == k.shape[1], "attention with grouped queries")
-    require(not is_causal and not softcap, "causal or capped attention")
+    if (share := q.shape[1] // k.shape[1]) != 1:
+        k, v = (
+            ncnn.reshape(
+                ncnn.tile(ncnn.unsqueeze(x, [2]), (1, 1, share)), (*q.shape[:2], *x.shape[2:])
+            )
+            for x in (k, v)
+        )
     scores = ncnn.matmul(binary("mul", q, scale or int(q.shape[-1]) ** -0.5), _swapped(k))
+    if softcap:
+        scores = binary("mul", apply("TanH", binary("div", scores, softcap)), softcap)
+    if mask is not None and mask.dtype == bool:
+        mask = np.where(mask, 0, -math.inf)
+    if is_causal:
+        future = np.triu(np.full(tuple(map(int, scores.shape[2:])), -math.inf), 1)
+        mask = future if mask is None else mask + future
     if mask is not None:
-        mask = np.where(mask, 0, -math.inf) if mask.dtype == bool else mask
         require(np.isfinite(mask).any(axis=-1).all(), "attention with a row wholly masked")
         scores = binary("add", scores, mask)
     y = ncnn.matmul(ncnn.softmax(scores, -1), v)
@@ -234,9 +245,13 @@ def layer_norm(
     axis: int = -1,
     epsilon: float = 1e-5,
     stash_type: int = 1,
-) -> Value:
-    y = binary("mul", ncnn.layer_norm(x, range(x.axis(axis), x.ndim), epsilon), scale)
-    return y if bias is None else binary("add", y, bias)
+) -> list[Value]:
+    axes = range(x.axis(axis), x.ndim)
+    y = binary("mul", ncnn.layer_norm(x, axes, epsilon), scale)
+    mean = ncnn.reduce("mean", x, axes)
+    variance = ncnn.reduce("mean", ncnn.unary("square", binary("sub", x, mean)), axes)
+    inverse = binary("div", 1, ncnn.unary("sqrt", binary("add", variance, epsilon)))
+    return [y if bias is None else binary("add", y, bias), mean, inverse]
 
 
 @operator("RMSNormalization")

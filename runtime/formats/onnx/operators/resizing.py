@@ -125,8 +125,8 @@ def grid_sample(
     padding_mode: str = "zeros",
 ) -> Value:
     require(x.ndim == 4 and x.shape[0] == 1, "GridSample but that of one image")
-    # ncnn's nearest rounds ties otherwise.
     require(mode != "nearest", "nearest GridSample that agrees with ONNX")
+    require(padding_mode != "reflection", "reflecting GridSample that agrees with ONNX")
     groups = [(1,), (2,), (3,)]
     return ncnn.emit(
         "GridSample",
@@ -134,6 +134,6 @@ def grid_sample(
         (*x.shape[:2], *grid.shape[1:3]),
         groups,
         sample_type=3 if "cubic" in mode else 1,
-        padding_mode=("zeros", "border", "reflection").index(padding_mode) + 1,
+        padding_mode=("zeros", "border").index(padding_mode) + 1,
         align_corner=align_corners,
     )

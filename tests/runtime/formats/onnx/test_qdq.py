@@ -1,0 +1,41 @@
+import numpy as np
+import pytest
+
+from ncnnq.runtime.formats.onnx import import_onnx
+from support.graphs import noise
+from support.onnx_models import kinds, parse, qdq_model, run_onnxruntime
+from support.wheel import assert_close, run_wheel
+
+
+def test_symmetric_scales_carry_over():
+    imported = import_onnx(qdq_model())
+    assert imported.scales.keys() == {"c", "y"}
+    assert imported.scales["c"].input == pytest.approx(1 / 0.03)
+    np.testing.assert_allclose(imported.scales["c"].weight, 1 / np.linspace(1e-3, 2e-3, 8), 1e-5)
+    assert "2 of 2" in imported.notes[0]
+
+
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"zero": np.int8(5)}, "input is not symmetric"),
+        ({"zero": np.uint8(0)}, "input is not symmetric"),
+        ({"step": 1e-6}, "fp16"),
+        ({"channels": 64}, "Winograd"),
+        ({"groups": 2}, "one scale per filter or group"),
+    ],
+)
+def test_unsafe_scales_are_dropped_with_the_reason(options, reason):
+    imported = import_onnx(qdq_model(**options))
+    assert "c" not in imported.scales
+    assert reason in imported.notes[0]
+    assert "recalibrate" in imported.notes[0]
+
+
+@pytest.mark.parametrize(("step", "kind"), [(0.05, "ReLU"), (6 / 255, "Clip")])
+def test_an_activation_that_the_range_implied_comes_back(step, kind):
+    body = "q = QuantizeLinear(x, step, zero) y = DequantizeLinear(q, step, zero)"
+    model = parse("(float[1,200] x) => (float y)", body, step=step, zero=np.int8(-128))
+    graph, x = import_onnx(model).graph, noise((1, 200)) * 3
+    assert kinds(graph) == {kind: 1}
+    assert_close(run_wheel(graph, {"x": x[0]})["y"], run_onnxruntime(model, {"x": x})["y"][0], 5e-3)
