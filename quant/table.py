@@ -12,9 +12,10 @@ from ..runtime.files import Source, StrPath, read_lines, source_name, write_atom
 from ..runtime.graph import Graph
 from ..runtime.layer import Array, Layer
 from ..runtime.layers.weighted import Quantizable
+from ..runtime.primitives import INT8_MAX
 from .plan import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
 from .safety import safe_plan
-from .scales import decide, input_scale, scale_groups, weight_scales
+from .scales import decide, input_scale, scale_groups, weight_limit, weight_scales
 from .weight_only import weight_scale_rows
 
 # Gemm and SDPA have no rows to leave out, so a comment keeps them float. Upstream skips it.
@@ -22,6 +23,8 @@ _FLOAT_COMMENT = re.compile(r"#\s*float\s+(\S+)(?:\s+\((.*)\))?")
 _NUMBER = re.compile(r"[-+]?(?:(?:\d+\.?\d*|\.\d+)(?:e[-+]?\d+)?|inf|nan)", re.I | re.A)
 # How Microsoft's C library prints NaN.
 _WINDOWS_NAN = "-nan(ind)"
+# EasyQuant, the boldest method, clips a filter at half its peak.
+_MOST_CLIPPING = 3
 
 
 class _Row(NamedTuple):
@@ -123,7 +126,27 @@ def read_table(graph: Graph, source: Source | None) -> Plan:
         else:
             decision = Int8Layer(tuple(rows[key].scales for key in keys))
         plan.layers[layer.name] = decision
+    if source is not None:
+        _check_fits_weights(source_name(source, "table"), layers, plan)
     return safe_plan(graph, plan)
+
+
+def _check_fits_weights(name: str, layers: list[Layer], plan: Plan) -> None:
+    """Refuse a table whose names and lengths fit, but whose scales are for other weights."""
+    chosen = plan.int8_layers
+    checked = [x for x in layers if isinstance(x, Quantizable) and x.name in chosen]
+    crushed = [x.name for x in checked if _crushed_share(x, chosen[x.name]) > 0.1]
+    if len(crushed) > max(len(checked) / 2, 1):
+        raise DataError(
+            f"{name}: its scales would clip most of the range of the weights in {len(crushed)} of "
+            f"{len(checked)} layers, from {crushed[0]} on. Was it made from this very .bin?"
+        )
+
+
+def _crushed_share(layer: Quantizable, decision: Int8Layer) -> float:
+    """The share of filters that are clipped far more than any calibration method clips them."""
+    widest = weight_scales(layer).astype(np.float64) * INT8_MAX / weight_limit(layer)
+    return float(np.mean(decision.weight_scales[0] > _MOST_CLIPPING * widest))
 
 
 def _lines(source: Source | None) -> Iterator[tuple[str, str]]:

@@ -165,11 +165,14 @@ def test_a_mistake_gets_one_message_and_touches_nothing(command, line, message):
     assert files() == before
 
 
-def test_skip_bad():
-    Path("images/1.png").write_text("damaged")
-    assert "1.png" in table("m.param m.bin images m.table method=kl").stderr
+@pytest.mark.parametrize("method", ["kl", "auto"])
+def test_corrupt_images_are_listed_or_skipped(method):
+    for name in ("1.png", "9.jpg"):
+        Path("images", name).write_text("damaged")
+    message = table(f"m.param m.bin images m.table method={method}").stderr
+    assert "1.png" in message and "9.jpg" in message
     assert not Path("m.table").exists()
-    result = table("m.param m.bin images m.table method=kl --skip-bad")
+    result = table(f"m.param m.bin images m.table method={method} --skip-bad")
     assert result.exit_code == 0
     assert "skipped" in result.stderr and "3 images" in result.stderr
 

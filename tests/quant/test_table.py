@@ -90,6 +90,16 @@ def test_faults_name_their_line(text, message):
         read(text)
 
 
+def test_a_table_for_other_weights_is_refused_but_one_bold_row_is_not():
+    graph = small_model()
+    for count, name in enumerate(["first", "last", "fc"], start=1):
+        layer_named(graph, name).weights["weight"] *= 20
+        if count < 3:
+            assert len(read(TABLE, graph).int8_layers) == 4
+    with pytest.raises(DataError, match="3 of 4 layers, from first on"):
+        read(TABLE, graph)
+
+
 def test_a_layer_named_like_a_weight_row_is_refused():
     graph = graph_of(conv("a", "data", 3, 1), conv("a_param_0", "a", 1, 1))
     with pytest.raises(ModelError, match="cannot tell"):
