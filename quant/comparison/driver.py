@@ -18,6 +18,7 @@ from ..record import saved_preprocessing
 from ..samples import Data, Preprocess, Samples, open_samples
 from .checks import InputWatch, model_notices
 from .pair import Pair, Side
+from .pictures import input_picture
 from .result import Comparison, Metric, ModelFacts, Notice, Verdict, check_limits
 from .scoring import ENGINES, Runner, ScoringJob, Tally
 from .tasks import choose_task
@@ -140,8 +141,6 @@ def _facts(title: StrPath, side: Side, inputs: Mapping[str, Array], time: float)
 
 
 def _draw(runner: Runner, task: Task, samples: Samples, position: int) -> list[Panel]:
-    from .pictures import input_picture
-
     sample = Sample(position, samples.name(position), samples[position])
     expected, actual = runner.run_float(sample.inputs), runner.run_int8(sample.inputs)
     actual = {name: np.nan_to_num(array, posinf=0, neginf=0) for name, array in actual.items()}

@@ -18,6 +18,7 @@ VERSION = 1
 MAX_DB = 150.0
 
 Grade = Literal["good", "fair", "poor"]
+Unit = Literal["%", "points", "dB", "cosine", "count"]
 
 
 def decibels(signal: float, noise: float) -> float:
@@ -34,7 +35,7 @@ class Metric(NamedTuple):
     title: str
     # None where the samples do not define it, such as the share kept of no boxes.
     value: float | None
-    unit: Literal["%", "points", "dB", "cosine", "count"]
+    unit: Unit
     # The 95% confidence interval.
     interval: tuple[float, float] | None = None
 

@@ -4,9 +4,17 @@ from ....runtime.errors import DataError
 from ....runtime.preprocess import choose
 from .base import Setup, Task
 from .classification import Classification
+from .detection import Detection
+from .embedding import Embedding
+from .image import ImageToImage
+from .segmentation import Segmentation
+from .text import Text
 
 # When the user names no task, it is the first that suits the model.
-TASKS: dict[str, type[Task]] = {task.name: task for task in (Classification, Task)}
+TASKS: dict[str, type[Task]] = {
+    task.name: task
+    for task in (Detection, Embedding, Classification, Segmentation, ImageToImage, Text, Task)
+}
 
 
 def choose_task(setup: Setup) -> Task:

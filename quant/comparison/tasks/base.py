@@ -15,7 +15,7 @@ from ....runtime.graph import Graph
 from ....runtime.layer import Array
 from ...samples import Samples
 from ..labels import read_names
-from ..result import Metric, Notice, Verdict
+from ..result import Grade, Metric, Notice, Unit, Verdict
 
 Outputs = dict[str, Array]
 # The width and the height of a network's input.
@@ -167,8 +167,8 @@ def first_output(setup: Setup, fits: Iterable[bool], needs: str) -> str:
 def graded(metric: Metric, good: float, fair: float, sentence: str) -> Verdict:
     """A verdict from the least values that are good and fair. `{}` stands for the metric."""
     value = -math.inf if metric.value is None else metric.value
-    grade = "good" if value >= good else "fair" if value >= fair else "poor"
-    return Verdict(grade, sentence.format(metric.text))  # type: ignore[arg-type]
+    grade: Grade = "good" if value >= good else "fair" if value >= fair else "poor"
+    return Verdict(grade, sentence.format(metric.text))
 
 
 def share(name: str, title: str, hits: float, total: float) -> Metric:
@@ -204,7 +204,32 @@ def paired_shares(key: str, title: str, counts: Counts) -> list[Metric]:
     ]
 
 
-def change_verdict(metrics: Mapping[str, Metric], key: str, title: str) -> Verdict:
-    """Up to one point lost is good, and up to three are fair."""
+def paired_values(
+    key: str, title: str, before: float | None, after: float | None, unit: Unit = "%"
+) -> list[Metric]:
+    change = None if before is None or after is None else after - before
+    return [
+        Metric(f"{key}_float", f"{title}, float", before, unit),
+        Metric(f"{key}_int8", f"{title}, int8", after, unit),
+        Metric(f"{key}_change", f"{title}, change", change, "points" if unit == "%" else unit),
+    ]
+
+
+def change_verdict(
+    metrics: Mapping[str, Metric],
+    key: str,
+    title: str,
+    unlabelled: Verdict,
+    good: float = -1,
+    fair: float = -3,
+) -> Verdict:
+    """The verdict by a metric's change against labels, if there are any."""
+    change = metrics.get(f"{key}_change")
+    if change is None or change.value is None:
+        return unlabelled
     before, after = metrics[f"{key}_float"].text, metrics[f"{key}_int8"].text
-    return graded(metrics[f"{key}_change"], -1, -3, f"{title} goes from {before} to {after}: {{}}.")
+    verdict = graded(change, good, fair, f"{title} goes from {before} to {after}: {{}}.")
+    if (verdict.grade, unlabelled.grade) == ("good", "poor"):
+        # Labels that the float model fails on too leave nothing to lose.
+        return Verdict("fair", f"{verdict.reason} But the results differ. {unlabelled.reason}")
+    return verdict

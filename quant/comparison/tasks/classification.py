@@ -137,18 +137,14 @@ class Classification(Task):
     def verdict(self, metrics: Mapping[str, Metric]) -> Verdict:
         sentence = "The int8 model picks the float model's class on {} of the samples."
         agreement = graded(metrics["agreement"], 95, 85, sentence)
-        if not self.truth:
-            return agreement
-        verdict = change_verdict(metrics, "top1", "Top-1")
-        # Labels that the float model fails on too leave nothing to lose.
-        return agreement if (verdict.grade, agreement.grade) == ("good", "poor") else verdict
+        return change_verdict(metrics, "top1", "Top-1", agreement)
 
     def describe(self, size: Size, outputs: Outputs, count: int | None) -> list[str]:
         scores = outputs[self.output].ravel()
         shares, names = probabilities(scores), self.reading.names
         return [
-            f"{shares[index]:6.1%}  class {index}"
-            + (f": {names[index]}" if index < len(names) else "")
+            f"{shares[index]:6.1%} "
+            + (f"{names[index]} ({index})" if index < len(names) else f"class {index}")
             for index in np.argsort(-scores, kind="stable")[: count or _TOP]
         ]
 

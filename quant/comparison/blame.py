@@ -1,0 +1,264 @@
+"""Each int8 layer's error: its own, accumulated, and as it arrives at the model's outputs."""
+
+import glob
+import math
+import shlex
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+import numpy as np
+
+from ...runtime.layer import Array, Layer
+from ...runtime.net import Net
+from ...runtime.primitives import INT8_MAX, quantize
+from ..auto.costs import multiply_adds
+from ..auto.judge import Judge, find_parts
+from ..auto.sensitivity import Prober
+from ..auto.survey import spread
+from ..inspection import is_int8
+from ..parallel import Progress, map_samples, ordered_map
+from ..plan import has_int8_form
+from ..samples import Samples
+from ..statistics import Histogram
+from .alignment import ChannelMap, float_name, has_channels_last, match_blobs
+from .checks import clipped_count
+from .pair import Pair
+from .result import LayerAnalysis, LayerError, decibels
+from .scoring import energy
+from .twins import coding_scales, float_twin, handing_floats
+
+Blobs = dict[str, Array]
+Item = TypeVar("Item")
+Result = TypeVar("Result")
+
+HISTOGRAM_BINS = 96
+_FEWEST_SAMPLES, _MOST_SAMPLES = 2, 16
+# Bounds on the values held for each model, and on the multiply-adds of all probes.
+_MOST_VALUES, _MOST_WORK = 2**26, 2**40
+# A blob is rescaled if a map of its channels leaves under this share of the difference.
+_EXPLAINED = 0.1
+# The list of layers to keep float ends at this many, at a layer with less than this share of the
+# noise, or when this share of the noise is left.
+_MOST_KEPT, _LEAST_BLAME, _ENOUGH_LEFT = 8, 0.04, 0.25
+
+
+class _Step(NamedTuple):
+    """A layer's input in each sample as if nothing before it were int8, and its output's map."""
+
+    inputs: list[Blobs]
+    channel_map: ChannelMap | None
+    # The share of the float model's blob that its weights alone miss, in the map's terms.
+    miss: float
+
+
+class _Study:
+    def __init__(self, pair: Pair, samples: Samples, threads: int) -> None:
+        self.pair, self.threads = pair, threads
+        self.twin = Net(float_twin(pair.int8_graph), 1)
+        self.alone = Net(handing_floats(pair.int8_graph), 1)
+        self.scales = coding_scales(pair.int8_graph)
+        first = samples[0]
+        sizes = {name: x.shape for name, x in first.items()}
+        self.shapes = self.twin.shapes({pair.int8_names[k]: v for k, v in sizes.items()})
+        self.matches = match_blobs(pair, self.twin.graph, first)
+        needed = pair.int8_graph.needed_for(pair.int8_names[name] for name in pair.measured)
+        self.layers = [x for x in needed if is_int8(x) and x.outputs[0] in self.shapes]
+        self.samples = samples.subset(spread(len(samples), self._sample_count(len(samples))))
+        graph = pair.float_graph
+        judge = Judge(find_parts(graph, pair.outputs, Net(graph, 1).shapes(sizes)))
+        sources = [graph.producer(blob) for blob in self.matches.values()]
+        self.prober = Prober(graph, sources, judge, self.samples, threads)
+        self.float_net = Net(graph, 1)
+        wanted = list(dict.fromkeys(self.matches.values()))
+        self.inputs = list(map_samples(lambda x: x.inputs, self.samples, threads))
+        self.expected = self._each(lambda inputs: self.float_net.run(inputs, wanted), self.inputs)
+
+    def _sample_count(self, available: int) -> int:
+        values = sum(math.prod(self.shapes[x.outputs[0]]) for x in self.layers)
+        work = len(self.layers) * sum(multiply_adds(x, self.shapes) for x in self.layers)
+        count = min(_MOST_VALUES // max(values, 1), _MOST_WORK // max(work, 1), _MOST_SAMPLES)
+        return min(max(count, _FEWEST_SAMPLES), available)
+
+    def _each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
+        return list(ordered_map(function, items, self.threads))
+
+    def _truth(self, layer: Layer, like: Sequence[Array]) -> list[Array]:
+        """The float model's blobs for this layer's output, in the shapes of `like`."""
+        blob = self.matches[layer.outputs[0]]
+        return [x[blob].reshape(y.shape) for x, y in zip(self.expected, like, strict=True)]
+
+    def walk(self, rescaled: bool) -> list[_Step]:
+        """Run the float twin, and put the float model's values back after each int8 layer.
+
+        If the model is `rescaled`, they go back through a map that is fitted on the way.
+        """
+        graph = self.twin.graph
+        pinned = {graph.origin(self.pair.int8_names[name]) for name in self.pair.measured}
+        known = [self.pair.int8_inputs(inputs) for inputs in self.inputs]
+        steps = []
+        for layer in self.layers:
+            blob = layer.outputs[0]
+            between = graph.needed_for(layer.outputs, known[0])
+            entries = {name for x in between for name in x.inputs if name in known[0]}
+            wanted = list(dict.fromkeys([*layer.inputs, *layer.outputs]))
+            given = [{name: blobs[name] for name in sorted(entries)} for blobs in known]
+            results = self._each(partial(self.twin.run, outputs=wanted), given)
+            ideal = found = [result[blob] for result in results]
+            channel_map, miss = None, 0.0
+            if blob in self.matches:
+                ideal = truth = self._truth(layer, found)
+                if rescaled and blob not in pinned:
+                    last_axis = has_channels_last(layer, found[0].shape)
+                    channel_map = ChannelMap.fit(truth, found, last_axis)
+                    ideal = [channel_map.forward(x) for x in truth]
+                miss = _noise_ratio(truth, _mapped_back(found, channel_map))
+            for blobs, result, value in zip(known, results, ideal, strict=True):
+                blobs.update(result | {blob: value})
+            inputs = [{name: result[name] for name in layer.inputs} for result in results]
+            steps.append(_Step(inputs, channel_map, miss))
+        return steps
+
+    def align(self) -> tuple[bool, list[_Step]]:
+        """Whether the model is rescaled, and its steps.
+
+        A map would hide a fault in one layer's weights. But a rescaling always shows in two
+        layers, the one that makes it and the one that undoes it.
+        """
+        plain = [step.miss for step in self.walk(rescaled=False)]
+        steps = self.walk(rescaled=True)
+        explained = [
+            miss > 1e-4 and step.miss < _EXPLAINED * miss
+            for miss, step in zip(plain, steps, strict=True)
+        ]
+        if sum(explained) >= 2:
+            return True, steps
+        del steps
+        return False, self.walk(rescaled=False)
+
+    def run_alone(self, layer: Layer, inputs: Blobs) -> Array:
+        """The layer's float output in int8 arithmetic."""
+        name = layer.inputs[0]
+        is_other = layer in self.scales and self.scales[layer] != layer.weights["input_scale"][0]
+        if is_other and inputs[name].dtype != np.int8:
+            inputs = {name: quantize(inputs[name], np.float32(self.scales[layer]))}
+        return np.nan_to_num(self.alone.run(inputs, layer.outputs[:1])[layer.outputs[0]])
+
+    def accumulated(self, steps: Sequence[_Step]) -> list[float | None]:
+        """Each layer's noise ratio within the whole int8 model."""
+        net = Net(self.pair.int8_graph, 1)
+        wanted = list(dict.fromkeys(name for layer in self.layers for name in layer.inputs))
+
+        def energies(index: int) -> list[tuple[float, float]]:
+            blobs, rows = net.run(self.pair.int8_inputs(self.inputs[index]), wanted), []
+            for layer, step in zip(self.layers, steps, strict=True):
+                if layer.outputs[0] in self.matches:
+                    found = self.run_alone(layer, {name: blobs[name] for name in layer.inputs})
+                    truth = self.expected[index][self.matches[layer.outputs[0]]]
+                    (found,) = _mapped_back([found], step.channel_map)
+                    rows.append((energy(truth), energy(found - truth.reshape(found.shape))))
+            return rows
+
+        sums = iter(np.sum(self._each(energies, range(len(self.inputs))), axis=0).tolist())
+        return [
+            decibels(*next(sums)) if x.outputs[0] in self.matches else None for x in self.layers
+        ]
+
+    def effect(self, blob: str, values: Sequence[Array]) -> float:
+        """The noise ratio at the float model's outputs, when `blob` has these values."""
+        prober, graph = self.prober, self.pair.float_graph
+        source = graph.producer(blob)
+        entries, parts = prober.downstream(source)
+        if not parts:
+            return 0
+        net, noise = Net(graph, 1), 0 * prober.signal
+        for index, (blobs, value) in enumerate(zip(prober.blobs, values, strict=True)):
+            inputs = {name: blobs[graph.origin(name)] for name in entries}
+            inputs[blob] = value.reshape(self.expected[index][blob].shape)
+            noise += prober.judge.noise(prober.expected[index], net.peek(inputs, parts))
+        return prober.judge.ratio(noise, prober.signal)
+
+    def measure(self, layer: Layer, step: _Step, accumulated: float | None) -> LayerError:
+        """Its `blame` is still its own noise ratio, not yet a share of all layers'."""
+        blob = self.matches.get(layer.outputs[0])
+        own = effect = None
+        if blob:
+            found = _mapped_back([self.run_alone(layer, x) for x in step.inputs], step.channel_map)
+            own = decibels(1, _noise_ratio(self._truth(layer, found), found))
+            effect = self.effect(blob, found)
+        histogram, clipped, scale = Histogram(), 0, self.scales.get(layer)
+        for inputs in step.inputs:
+            values = np.nan_to_num(inputs[layer.inputs[0]], posinf=0, neginf=0)
+            histogram.add(values)
+            clipped += clipped_count(values * np.float32(scale)) if scale else 0
+        counts = histogram.rebinned(HISTOGRAM_BINS) if histogram.peak else np.zeros(HISTOGRAM_BINS)
+        return LayerError(
+            name=layer.name,
+            type=layer.type_name,
+            float_name=float_name(self.pair.float_graph, layer, blob),
+            multiply_adds=multiply_adds(layer, self.shapes),
+            own_sqnr_db=own,
+            accumulated_sqnr_db=accumulated,
+            effect_sqnr_db=None if effect is None else decibels(1, effect),
+            blame=effect or 0,
+            threshold=INT8_MAX / scale if scale else None,
+            peak=histogram.peak,
+            clipped=clipped / max(histogram.total, 1),
+            histogram=counts.round().astype(int).tolist(),
+        )
+
+
+def _mapped_back(found: list[Array], channel_map: ChannelMap | None) -> list[Array]:
+    return [channel_map.back(x) for x in found] if channel_map else found
+
+
+def _noise_ratio(truth: Sequence[Array], found: Sequence[Array]) -> float:
+    noise = sum(energy(y - x) for x, y in zip(truth, found, strict=True))
+    return noise / max(sum(map(energy, truth)), 1e-200)
+
+
+def analyse_layers(
+    pair: Pair, samples: Samples, threads: int, progress: Progress | None = None
+) -> LayerAnalysis:
+    """Measure each int8 layer on a few of the samples."""
+    if not any(map(is_int8, pair.int8_graph)):
+        return LayerAnalysis(0, False, [], [], "", 0, 0)
+    study = _Study(pair, samples, threads)
+    report = progress or (lambda *_: None)
+    report("layers", 0, len(study.layers))
+    rescaled, steps = study.align()
+    jobs = zip(study.layers, steps, study.accumulated(steps), strict=True)
+    layers = []
+    for layer in ordered_map(lambda job: study.measure(*job), jobs, threads):
+        layers.append(layer)
+        report("layers", len(layers), len(steps))
+    total = sum(layer.blame for layer in layers) or 1
+    layers = [layer._replace(blame=layer.blame / total) for layer in layers]
+    kept = _worth_keeping(layers)
+    names = list(dict.fromkeys(layer.float_name for layer in kept if layer.float_name))
+    work = sum(multiply_adds(x, study.shapes) for x in pair.int8_graph if has_int8_form(x))
+    return LayerAnalysis(
+        samples=len(study.samples),
+        rescaled=rescaled,
+        layers=layers,
+        keep_float=names,
+        keep_float_arguments=keep_float_arguments(names),
+        expected_gain_db=decibels(1, 1 - sum(layer.blame for layer in kept)),
+        keep_float_share=sum(layer.multiply_adds for layer in kept) / max(work, 1),
+    )
+
+
+def _worth_keeping(layers: Iterable[LayerError]) -> list[LayerError]:
+    """The few that give most of the noise. One layer at least is left in int8."""
+    ranked = sorted(layers, key=lambda layer: -layer.blame)[:-1]
+    kept, left = [], 1.0
+    for layer in ranked[:_MOST_KEPT]:
+        if layer.float_name and layer.blame >= _LEAST_BLAME and left > _ENOUGH_LEFT:
+            kept.append(layer)
+            left -= layer.blame
+    return kept
+
+
+def keep_float_arguments(names: Iterable[str]) -> str:
+    """For a POSIX shell. The option takes patterns, so a name's own `*`, `?` or `[` is escaped."""
+    return shlex.join(f"--keep-float={glob.escape(name)}" for name in names)

@@ -1,0 +1,67 @@
+"""Boxes as rows of (x1, y1, x2, y2, score, class): overlaps, suppression and matching."""
+
+import numpy as np
+
+from ....runtime.layer import Array
+
+SCORE, CLASS = 4, 5
+NO_BOXES = np.zeros((0, 6), np.float32)
+# COCO scores this many for each image.
+MOST_BOXES = 100
+
+_SUPPRESSING_OVERLAP = 0.6
+_MATCHING_OVERLAP = 0.5
+_BLOCK = 192
+_MOST_CANDIDATES = 16 * _BLOCK
+
+
+def from_centres(centres: Array, sizes: Array, scores: Array, classes: Array) -> Array:
+    return np.column_stack([centres - sizes / 2, centres + sizes / 2, scores, classes])
+
+
+def overlaps(first: Array, second: Array) -> Array:
+    """The IoU of each box with each, and 0 between two classes."""
+    a, b = np.ascontiguousarray(first.T)[:, :, None], np.ascontiguousarray(second.T)[:, None]
+    width, height = (
+        np.maximum(np.minimum(a[far], b[far]) - np.maximum(a[near], b[near]), 0)
+        for near, far in ((0, 2), (1, 3))
+    )
+    common = width * height * (a[CLASS] == b[CLASS])
+    areas = [(x[2] - x[0]) * (x[3] - x[1]) for x in (a, b)]
+    return common / np.maximum(areas[0] + areas[1] - common, 1e-12)
+
+
+def best_first(boxes: Array) -> Array:
+    return boxes[np.argsort(-boxes[:, SCORE], kind="stable")]
+
+
+def suppress(boxes: Array) -> Array:
+    """The best boxes that no better one of their class overlaps, best first.
+
+    It goes block by block, since the first candidates nearly always fill the result.
+    """
+    boxes, kept = best_first(boxes)[:_MOST_CANDIDATES], NO_BOXES
+    for start in range(0, len(boxes), _BLOCK):
+        block = boxes[start : start + _BLOCK]
+        if len(kept):
+            block = block[(overlaps(kept, block) <= _SUPPRESSING_OVERLAP).all(axis=0)]
+        hides = np.triu(overlaps(block, block) > _SUPPRESSING_OVERLAP, 1)
+        hidden = np.zeros(len(block), bool)
+        for index in np.flatnonzero(hides.any(axis=1)).tolist():
+            if not hidden[index]:
+                hidden |= hides[index]
+        kept = np.concatenate([kept, block[~hidden]])
+        if len(kept) >= MOST_BOXES:
+            break
+    return kept[:MOST_BOXES]
+
+
+def match(expected: Array, actual: Array) -> tuple[Array, Array]:
+    """For each box of both lists, whether the other list has it too. `expected` is best first."""
+    found, taken = np.zeros(len(expected), bool), np.zeros(len(actual), bool)
+    if len(actual):
+        for index, row in enumerate(overlaps(expected, actual)):
+            best = np.where(taken, 0, row).argmax()
+            if row[best] >= _MATCHING_OVERLAP and not taken[best]:
+                found[index] = taken[best] = True
+    return found, taken

@@ -1,0 +1,72 @@
+"""Other forms of an int8 model's layers, with which each layer can be studied alone."""
+
+import numpy as np
+
+from ...runtime.graph import Graph
+from ...runtime.layer import Array, Layer
+from ...runtime.layers.convolution import Convolution
+from ...runtime.layers.products import SelfScaling
+from ...runtime.layers.weighted import REQUANTIZE, Quantizable, per_channel
+from ..inspection import int8_blobs, is_int8
+
+
+def float_twin(graph: Graph) -> Graph:
+    """The int8 model without the rounding of its blobs. Its weights stay as they were rounded."""
+    return Graph(_in_float(x) if is_int8(x) else _passing_floats(x) for x in graph)
+
+
+def handing_floats(graph: Graph) -> Graph:
+    """The int8 model, but with each layer giving floats."""
+    layers = [_passing_floats(layer) for layer in graph]
+    for layer in layers:
+        if isinstance(layer, Quantizable) and layer.requantizes:
+            layer.int8_scale_term -= REQUANTIZE
+    return Graph(layers)
+
+
+def coding_scales(graph: Graph) -> dict[Layer, float]:
+    """For each layer with a fixed input scale, the scale at which its input is really rounded.
+
+    Where an earlier layer hands it int8, that layer's scale counts, whether or not the two agree.
+    """
+    narrow, scales = int8_blobs(graph), {}
+    for layer in graph:
+        if isinstance(layer, Quantizable) and is_int8(layer):
+            source = graph.producer(layer.inputs[0])
+            while source.inputs and not is_int8(source) and source.inputs[0] in narrow:
+                source = graph.producer(source.inputs[0])
+            own = layer.weights["input_scale"]
+            handed = source.weights.get("output_scale", own) if layer.inputs[0] in narrow else own
+            scales[layer] = float(handed[0])
+    return scales
+
+
+def _passing_floats(layer: Layer) -> Layer:
+    if layer.type_name in ("Quantize", "Dequantize", "Requantize"):
+        raise layer.error("the per-layer analysis cannot take stand-alone int8 conversions")
+    return layer.copy()
+
+
+def _divided(values: Array, scales: Array) -> Array:
+    """A scale of zero stands for an all-zero filter."""
+    zeros = np.zeros(np.broadcast_shapes(values.shape, scales.shape), np.float32)
+    return np.divide(values, scales, out=zeros, where=scales != 0)
+
+
+def _in_float(layer: Layer) -> Layer:
+    twin = layer.copy()
+    if isinstance(twin, SelfScaling):
+        for matrix in twin.matrices():
+            scales = twin.weights.pop(matrix.scales.name)
+            twin.weights[matrix.name] = _divided(twin.weights[matrix.name], scales)
+        twin.int8_scale_term = 0
+    elif isinstance(twin, Quantizable):
+        if (weight := twin.weights["weight"]).dtype == np.int8:
+            scales = per_channel(twin.filter_scales(), weight.ndim)
+            twin.weights["weight"] = _divided(weight, scales)
+        if isinstance(twin, Convolution):
+            # On int8, the pad value is a level.
+            level = np.float32([int(twin.pad_value)])
+            twin.pad_value = float(_divided(level, twin.weights["input_scale"])[0])
+        twin.int8_scale_term = 0
+    return twin
