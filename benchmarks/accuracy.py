@@ -1,9 +1,9 @@
 """Makes the tables of docs/accuracy.md. Stock ncnn runs every model that is scored.
 
-    python benchmarks/accuracy.py accuracy|techniques|boxes|text|times CORPUS SCORE.py UPSTREAM_TOOLS
+    python benchmarks/accuracy.py accuracy|techniques|boxes|text|times CORPUS SCORE.py UPSTREAM
 
 CORPUS holds models/NAME/{model.param,model.bin,about.json} and images/SET-{calib,eval}. SCORE.py
-is a scorer that shares no code with ncnnq. UPSTREAM_TOOLS holds ncnn's ncnn2table and ncnn2int8.
+is a scorer that shares no code with ncnnq. UPSTREAM holds ncnn's ncnn2table and ncnn2int8.
 """
 
 import argparse
@@ -133,7 +133,7 @@ def accuracy(cases: Sequence[Case]) -> None:
     def row(case: Case) -> tuple[str, list[float]]:
         table_only = case.converted(case.table(OUR_TOOLS, "auto"))
         params = [case.ours(), table_only, case.upstream("kl"), case.upstream("aciq")]
-        ours, table, kl, _ = scores = list(map(case.score, params))
+        ours, table, *_ = scores = list(map(case.score, params))
         if "agreement" in ours:
             top1 = [score["top1_int8"] for score in scores]
             classifiers.append((case.name, [ours["top1_float"], *top1, ours["agreement"]]))

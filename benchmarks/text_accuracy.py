@@ -17,14 +17,18 @@ from ncnnq.runtime.stock import StockNet
 RECOGNISERS = ("crnn_lite_lstm", "ppocrv5_rec_eslav", "onnx_ppocr_rec_en")
 DETECTORS = ("ppocrv5_det",)
 _MASK_THRESHOLD = 0.3
-_WORDS = ["the", "of", "and", "to", "in", "is", "that", "for", "with", "as", "on", "by", "at", "from", "this", "have", "not", "are", "was", "but", "all", "can", "will", "invoice", "total", "amount", "order", "number", "street", "market", "window", "yellow", "quick", "brown", "jumps", "over", "lazy", "price", "paid", "date", "phone", "station", "garden", "monday", "july", "express", "box", "zone", "keep", "value", "image", "light"]
+_WORDS = (
+    "the of and to in is that for with as on by at from this have not are was but all can will "
+    "invoice total amount order number street market window yellow quick brown jumps over lazy "
+    "price paid date phone station garden monday july express box zone keep value image light"
+)
 
 
 def _words(rng: np.random.Generator, count: int) -> str:
     def word() -> str:
         if rng.random() < 0.2:
             return "".join(rng.choice(list(string.digits), rng.integers(2, 6)))
-        text = str(rng.choice(_WORDS))
+        text = str(rng.choice(_WORDS.split()))
         return (text, text, text.title(), text.upper())[rng.integers(4)]
 
     return " ".join(word() for _ in range(count))
@@ -59,7 +63,7 @@ def _results(
     counts: tuple[int, int],
     threads: int,
 ) -> tuple[list[tuple[Array, Array]], float]:
-    """Calibrate on one set of pictures. Give both models' outputs on another, and the int8 share."""
+    """Both models' outputs on pictures that calibration did not see, and the int8 share."""
     settings = Preprocessing(about["shape"], about["mean"], about["norm"], about["pixel"])
     calibration, test = (
         [settings.apply(draw(rng, *about["shape"][:2])) for _ in range(count)]

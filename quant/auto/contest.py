@@ -13,6 +13,7 @@ from ..calibration import plan_from_histograms
 from ..convert import convert
 from ..parallel import Progress
 from ..plan import Plan, plannable_layers
+from ..safety import safe_plan
 from ..samples import Samples
 from .check import Score, hold_back, score_models
 from .easyquant import tune_scales
@@ -61,7 +62,7 @@ def plan_with(job: Job, method: str) -> tuple[Graph, Plan]:
         tuned = job.map("scales", lambda x: tune_scales(x, seen[x.name], starts[x.name]), layers)
         plan.layers |= zip((layer.name for layer in layers), tuned, strict=True)
     plan.layers |= job.settled
-    return job.graph, plan
+    return job.graph, safe_plan(job.graph, plan, job.keep_blobs)
 
 
 def hold_contest(

@@ -7,7 +7,7 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Layer, Shape
 from ...runtime.layers.products import SelfScaling
 from ...runtime.layers.weighted import Weighted
-from ..plan import Plan, has_int8_form
+from ..plan import has_int8_form
 
 # Times in stock ncnn, in units of one int8 multiply-add: for each value that a weighted layer
 # reads or writes, and for each value that passes a Scale layer.
@@ -29,10 +29,11 @@ def multiply_adds(layer: Layer, shapes: Mapping[str, Shape]) -> int:
     return math.prod(output) * shapes[layer.inputs[0]][-1]
 
 
-def int8_share(graph: Graph, plan: Plan, shapes: Mapping[str, Shape]) -> float:
-    """Of the multiply-adds in layers that have an int8 form, the share that `plan` makes int8."""
-    counts = {x.name: multiply_adds(x, shapes) for x in graph if has_int8_form(x)}
-    return sum(counts[name] for name in plan.int8_layers) / max(sum(counts.values()), 1)
+def int8_share(graph: Graph, shapes: Mapping[str, Shape]) -> float:
+    """Of the multiply-adds in layers that have an int8 form, the share that runs in int8."""
+    counts = {layer: multiply_adds(layer, shapes) for layer in graph if has_int8_form(layer)}
+    int8 = sum(count for layer, count in counts.items() if getattr(layer, "int8_scale_term", 0))
+    return int8 / max(sum(counts.values()), 1)
 
 
 def weight_count(layer: Layer) -> int:

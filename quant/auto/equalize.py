@@ -13,7 +13,7 @@ from .noise import NoiseModel
 
 # The widest channel sets the step. A norm of this order stands in for that maximum: it is smooth,
 # and it leaves more headroom, and larger weights, to the channels that matter less.
-_ORDER = 8
+_ORDER = 6
 _ROUNDS = 24
 # Keeps blobs and weights far from the ends of fp16.
 _MAX_LOG_GAIN = np.log(128)
@@ -52,7 +52,7 @@ def balance(classes: list[Array], extents: list[Array], weights: list[Array]) ->
 def private_gains(model: NoiseModel, extent: Array) -> Array:
     """The best gains for a layer that shares its input's channels with no other."""
     ids = np.arange(len(extent)) + FIXED + 1
-    return balance([ids], [extent], [model.importance * model.busy])[ids]
+    return balance([ids], [extent], [model.rounding_weights])[ids]
 
 
 def equalize(
@@ -73,15 +73,14 @@ def equalize(
     gains = balance(
         [classes[layer.inputs[0]] for layer in readers],
         [np.maximum(*models[layer].reaches()) for layer in readers],
-        [models[layer].importance * models[layer].busy for layer in readers],
+        [models[layer].rounding_weights for layer in readers],
     )
     count = max(int(ids.max()) for ids in classes.values()) + 1
     gains = np.pad(gains, (0, count - len(gains)), constant_values=1).astype(np.float32)
+    moved = {blob: gains[ids] for blob, ids in classes.items() if (gains[ids] != 1).any()}
     for layer in graph:
-        if layer.inputs and ((gain := gains[classes[layer.inputs[0]]]) != 1).any():
-            if isinstance(layer, Weighted) and absorbs_gains(layer, shapes):
-                map_input(layer, gain)
-        if layer.outputs and ((gain := gains[classes[layer.outputs[0]]]) != 1).any():
-            if emits_gains(layer, shapes):
-                map_output(layer, gain)
-    return {layer: gains[classes[layer.inputs[0]]] for layer in readers}
+        if isinstance(layer, Weighted) and layer.inputs[0] in moved:
+            map_input(layer, moved[layer.inputs[0]])
+        if layer.outputs[0] in moved and emits_gains(layer, shapes):
+            map_output(layer, moved[layer.outputs[0]])
+    return {layer: moved[layer.inputs[0]] for layer in readers if layer.inputs[0] in moved}

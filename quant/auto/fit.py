@@ -5,8 +5,8 @@ from collections.abc import Container
 import numpy as np
 
 from ...runtime.layer import Array
-from ...runtime.layers.convolution import Convolution
 from ...runtime.layers.weighted import Quantizable
+from ...runtime.overflow import sum_limit
 from ...runtime.primitives import INT8_MAX, quantize
 from ..plan import Int8Layer
 from ..scales import weight_limit, weight_scales
@@ -14,18 +14,7 @@ from .observe import Observation
 from .rounding import covariance, round_compensated
 from .techniques import Technique
 
-# ncnn's int8 Winograd F(4,3) carries 576 times each sum in int32. A filter whose magnitudes add up
-# to no more than this cannot overflow on any input.
-WINOGRAD_SUM_LIMIT = (2**31 - 1) // (576 * INT8_MAX)
 _SHRINK = 0.98
-
-
-def sum_limit(layer: Quantizable) -> int:
-    """The most that the magnitudes of one filter's int8 weights may add up to."""
-    # A grouped convolution runs as several plain ones, so it can use Winograd too.
-    if isinstance(layer, Convolution) and (layer.kernel, layer.stride) == ((3, 3), (1, 1)):
-        return WINOGRAD_SUM_LIMIT if layer.dilation == (1, 1) else (2**31 - 1) // INT8_MAX
-    return (2**31 - 1) // INT8_MAX
 
 
 def fit_layer(

@@ -1,28 +1,23 @@
 """The int8 forms that each layer could take, and the rewrites of the float model behind them."""
 
-import math
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
 from ...runtime.graph import Graph
-from ...runtime.layer import Array, Layer, Shape
+from ...runtime.layer import Layer, Shape
 from ...runtime.layers.arithmetic import Scale
 from ...runtime.layers.convolution import Convolution
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.primitives import INT8_MAX
 from ..plan import Int8Layer
-from ..scales import input_scale
-from ..thresholds import kl
 from .affine import is_padded, map_input, reads_channels
 from .equalize import equalize, private_gains
 from .fit import fit_layer
 from .noise import MAX_SCALE, Coding, NoiseModel, best_coding
 from .observe import Observation
 from .shift import Region, find_regions, map_region
-from .survey import Survey
 from .techniques import Technique
 
 # The levels that zero may go to. The middle comes first, so that it wins a tie.
@@ -31,6 +26,8 @@ _ZEROS = (0, -INT8_MAX, -120, -112, -96, -80, -64, -40, -20, 20, 40, 64, 96, INT
 _WORTH_A_SHIFT, _WORTH_A_SCALE_LAYER = 1.2, 2.0
 # A shifted blob's gain also goes into weights, which must stay well within fp16.
 _SHIFT_GAINS = (2.0**-6, 2.0**11)
+# The expected ratio of noise to signal at which a layer is of no use.
+_RUINED = 0.01
 
 
 class Form(NamedTuple):
@@ -49,89 +46,83 @@ class Form(NamedTuple):
         return layer
 
 
-@dataclass
 class Site:
     """A layer that needs calibration, with the coding of its input as it is decided so far.
 
-    The layer reads `(x * gain) * shift[0] + shift[1]` for the recorded input x.
+    For the input x that was recorded, the layer now reads `x * gain * stretch + zero`.
     """
 
-    layer: Quantizable
-    seen: Observation
-    model: NoiseModel
-    gain: Array
-    shift: tuple[float, int] = (1.0, 0)
-    coding: Coding = Coding(1, 0, math.inf)
+    def __init__(self, layer: Quantizable, seen: Observation) -> None:
+        self.layer, self.seen = layer, seen
+        self.model = NoiseModel(layer, seen)
+        self.gain = np.ones(seen.channels, np.float32)
+        self.stretch, self.zero = 1.0, 0
+        self.scale, self.noise = 1.0, np.inf
+
+    def adopt(self, coding: Coding) -> None:
+        self.scale, self.noise = coding.scale, self.model.noise_of(self.gain, coding)
+
+    @property
+    def is_too_faint(self) -> bool:
+        """Whether the largest scale that phones can hold still rounds the input away."""
+        return self.scale >= MAX_SCALE and self.noise > _RUINED and self.model.peak(self.gain) > 0
 
     def plain_form(self, techniques: Container[Technique]) -> Form:
-        seen = self.seen.mapped(self.gain).mapped(*self.shift)
-        scale = 1.0 if self.shift[1] else float(np.float32(self.coding.scale))
+        seen = self.seen.mapped(self.gain * self.stretch, self.zero)
+        scale = 1.0 if self.zero else float(np.float32(self.scale))
         return Form(self.layer, fit_layer(self.layer, seen, scale, techniques))
 
-    def private_coding(self) -> tuple[Array, Coding]:
-        """The best gains and coding, if a Scale layer gave this layer an input of its own."""
+    def scaled_form(self, name: str, shape: Shape, techniques: Container[Technique]) -> Form | None:
+        """The form behind a Scale layer of this name, if that promises much less noise."""
+        if not reads_channels(self.layer, shape):
+            return None
         above, below = self.model.reaches()
-        weights = self.model.importance * self.model.busy
-
-        def extents(zero: int) -> Array:
-            return np.maximum(above / (INT8_MAX - zero + 0.5), below / (INT8_MAX + zero + 0.5))
-
-        zero = min(_ZEROS, key=lambda zero: weights @ extents(zero) ** 2)
-        gain = private_gains(self.model, extents(zero))
-        return gain, best_coding([(self.model, gain)], (zero,))
-
-    def scaled_form(
-        self, name: str, gain: Array, coding: Coding, techniques: Container[Technique]
-    ) -> Form:
-        sign = -1 if coding.zero < 0 and is_padded(self.layer) else 1
-        gain, zero = gain * (sign * coding.scale), sign * coding.zero
-        factors = (gain / (self.gain * self.shift[0])).astype(np.float32)
-        weights = {"scale": factors, "bias": zero - factors * np.float32(self.shift[1])}
+        extents = {
+            zero: np.maximum(above / (INT8_MAX - zero + 0.5), below / (INT8_MAX + zero + 0.5))
+            for zero in _ZEROS
+        }
+        zero = min(extents, key=lambda zero: self.model.rounding_weights @ extents[zero] ** 2)
+        gain = private_gains(self.model, extents[zero])
+        coding = best_coding([(self.model, gain)], (zero,))
+        # The border must not be negative: see `Region.orientation`.
+        sign = -1 if zero < 0 and is_padded(self.layer) else 1
+        gain, zero = gain * (sign * coding.scale), sign * zero
+        factors = (gain / (self.gain * self.stretch)).astype(np.float32)
+        if coding.noise * _WORTH_A_SCALE_LAYER > self.noise or np.abs(factors).max() > MAX_SCALE:
+            return None
+        weights = {"scale": factors, "bias": zero - factors * np.float32(self.zero)}
         scale_layer = Scale(
             name, self.layer.inputs, [name], weights, scale_data_size=len(gain), bias_term=1
         )
         layer = self.layer.copy()
         layer.inputs = [name]
-        map_input(layer, 1, -self.shift[1])
+        map_input(layer, 1, -self.zero)
         map_input(layer, factors, zero)
-        return Form(
-            layer, fit_layer(layer, self.seen.mapped(gain, zero), 1.0, techniques), scale_layer
-        )
-
-    def could_use_scale_layer(self, shapes: Mapping[str, Shape]) -> tuple[Array, Coding] | None:
-        if not reads_channels(self.layer, shapes[self.layer.inputs[0]]):
-            return None
-        gain, coding = self.private_coding()
-        fits_fp16 = (gain * coding.scale / np.abs(self.gain * self.shift[0])).max() <= MAX_SCALE
-        pays = coding.noise * _WORTH_A_SCALE_LAYER < self.coding.noise
-        return (gain, coding) if fits_fp16 and pays else None
+        decision = fit_layer(layer, self.seen.mapped(gain, zero), 1.0, techniques)
+        return Form(layer, decision, scale_layer)
 
 
 def code_inputs(
     graph: Graph,
     shapes: Mapping[str, Shape],
-    sites: Sequence[Site],
-    found: Survey,
+    sites: Mapping[Layer, Site],
     kept: Container[str],
     frozen: Container[Layer],
     techniques: Container[Technique],
 ) -> None:
     """Rewrite the float `graph` exactly so that its inner blobs suit int8, and code each site."""
-    by_layer: dict[Layer, Site] = {site.layer: site for site in sites}
     if Technique.EQUALIZATION in techniques:
-        models = {layer: site.model for layer, site in by_layer.items()}
+        models = {layer: site.model for layer, site in sites.items()}
         for layer, gain in equalize(graph, shapes, models, kept, frozen).items():
-            by_layer[layer].gain = gain
-    for group in _sibling_groups(graph, by_layer):
+            sites[layer].gain = gain
+    for group in _sibling_groups(graph, sites):
         coding = best_coding([(site.model, site.gain) for site in group])
-        if Technique.CLIPPING not in techniques:
-            scale = input_scale(kl(found.histograms[group[0].layer.name]))
-            coding = coding._replace(scale=min(scale, MAX_SCALE))
         for site in group:
-            site.coding = coding._replace(noise=site.model.noise_of(site.gain, coding))
+            site.adopt(coding)
     if Technique.ZERO_SHIFT in techniques:
         for region in find_regions(graph, shapes, kept, frozen):
-            _shift(graph, region, [by_layer[x] for x in region.readers if x in by_layer])
+            if readers := [sites[layer] for layer in region.readers if layer in sites]:
+                _shift(graph, region, readers)
 
 
 def _sibling_groups(graph: Graph, sites: Mapping[Layer, Site]) -> list[list[Site]]:
@@ -149,15 +140,13 @@ def _sibling_groups(graph: Graph, sites: Mapping[Layer, Site]) -> list[list[Site
 
 
 def _shift(graph: Graph, region: Region, sites: Sequence[Site]) -> None:
-    if not sites:
-        return
-    zeros = [zero for zero in _ZEROS if region.orientation(zero)]
-    coding = best_coding([(site.model, site.gain) for site in sites], zeros)
-    pays = coding.noise * _WORTH_A_SHIFT < sum(site.coding.noise for site in sites)
-    sign = region.orientation(coding.zero)
-    if sign and coding.zero and pays and _SHIFT_GAINS[0] <= coding.scale <= _SHIFT_GAINS[1]:
+    signs = {zero: sign for zero in _ZEROS if (sign := region.orientation(zero))}
+    coding = best_coding([(site.model, site.gain) for site in sites], list(signs))
+    pays = coding.noise * _WORTH_A_SHIFT < sum(site.noise for site in sites)
+    if coding.zero and pays and _SHIFT_GAINS[0] <= coding.scale <= _SHIFT_GAINS[1]:
         # The blobs become levels. The border is then right whether or not ncnn scales it.
-        map_region(graph, region, sign * coding.scale, sign * coding.zero)
+        stretch, zero = signs[coding.zero] * coding.scale, signs[coding.zero] * coding.zero
+        map_region(graph, region, stretch, zero)
         for site in sites:
-            site.shift = (sign * coding.scale, sign * coding.zero)
-            site.coding = coding._replace(noise=site.model.noise_of(site.gain, coding))
+            site.stretch, site.zero = stretch, zero
+            site.adopt(coding)

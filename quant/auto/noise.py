@@ -1,7 +1,7 @@
 """A model of the noise that quantizing a layer's input causes, and the coding that causes least.
 
-Noise is counted at the layer's outputs, each relative to its own variance. Raw error would let a
-few loud channels decide, although the next layers need the quiet ones as much.
+Noise is counted at the layer's outputs, each relative to its own variance plus the average one. Raw
+error would let a few loud channels decide, although the next layers need the quiet ones too.
 """
 
 import math
@@ -20,7 +20,8 @@ from .observe import Observation
 MAX_SCALE = 2.0**14
 # Clipping errors all point one way and hit the strongest responses; rounding errors average out.
 CLIP_WEIGHT = 3.0
-_VARIANCE_FLOOR = 0.1
+# The largest surprise that was seen is more than the mean of those to come.
+_TYPICAL_SURPRISE = 0.7
 _BINS = 256
 _VALUES = 2**16
 _STEPS = np.geomspace(1 / 32, 8, 97)
@@ -57,7 +58,7 @@ class Tail:
         surprise = np.maximum.accumulate(self.peak[order])[no_louder - 1] - self.peak
         self.level = np.stack([level, self.peak])
         self.chance = np.stack([np.full(len(level), count), 1 / no_louder]) / len(peaks)
-        self.excess = np.stack([(excess + usual * self.peak) / 2, 0.7 * surprise])
+        self.excess = np.stack([(excess + usual * self.peak) / 2, _TYPICAL_SURPRISE * surprise])
         self.excess += 1e-3 * self.peak + 1e-60
         # A value that several samples reach exactly is a limit, such as ReLU6's or a pixel's.
         reached = (runner_up == self.peak.max()).sum() > 1
@@ -89,8 +90,9 @@ class NoiseModel:
         values = seen.windows.reshape(-1, seen.channels)
         self.values = values[:: len(values) // max(_VALUES // seen.channels, 64) | 1]
         # Zeros are exact.
-        self.busy = (np.count_nonzero(self.values, axis=0) + 1) / (len(self.values) + 1)
+        busy = (np.count_nonzero(self.values, axis=0) + 1) / (len(self.values) + 1)
         self.importance = _importance(layer, seen)
+        self.rounding_weights = self.importance * busy
 
     def reaches(self) -> tuple[Array, Array]:
         """The range worth covering in each channel, above and below zero."""
@@ -105,8 +107,9 @@ class NoiseModel:
 
     def noise(self, gain: Array, scales: Array, zeros: Array) -> Array:
         """The noise of each coding, as (zeros, scales), after the channels took `gain`."""
-        weights = self.importance / np.square(gain, dtype=np.float64)
-        noise = weights @ self.busy / (12 * scales**2)
+        shrink = 1 / np.square(gain, dtype=np.float64)
+        weights = self.importance * shrink
+        noise = self.rounding_weights @ shrink / (12 * scales**2)
         for side, tail in zip((1, -1), self.tails, strict=True):
             bounds = (INT8_MAX - side * zeros)[:, None] / scales
             noise = noise + CLIP_WEIGHT * self._clipped(side, tail, gain, weights, bounds)
@@ -143,8 +146,7 @@ def _importance(layer: Quantizable, seen: Observation) -> Array:
     filters = weight.reshape(*weight.shape[:2], -1)
     outputs = (seen.rows(layer.groups, most=256) @ filters.swapaxes(1, 2)).astype(np.float64)
     variance = outputs.var(axis=1)
-    # Pruned filters have next to no variance, and must not count as the most delicate.
-    variance += _VARIANCE_FLOOR * variance.mean()
+    variance += variance.mean()
     if not variance.all():
         variance = np.ones_like(variance)
     energy = np.square(weight, dtype=np.float64).sum(axis=3)

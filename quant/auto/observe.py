@@ -8,10 +8,11 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.layer import Array
-from ...runtime.layers.convolution import Convolution, resolve_pads
+from ...runtime.layers.convolution import Convolution
+from ...runtime.layers.geometry import resolve_pads
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.primitives import window_counts
-from .affine import Gain, reads_channels
+from .affine import reads_channels
 from .rounding import MAX_BLOCK
 
 _ROWS_PER_COLUMN = 8
@@ -51,10 +52,8 @@ class Observation:
     def channels(self) -> int:
         return len(self.gain)
 
-    def mapped(self, gain: Gain, offset: float = 0) -> "Observation":
-        """A gain per channel must come before any offset."""
-        carried = self.offset * float(np.max(gain))
-        return replace(self, gain=(self.gain * gain).astype(np.float32), offset=carried + offset)
+    def mapped(self, gain: Array, offset: float) -> "Observation":
+        return replace(self, gain=gain.astype(np.float32), offset=offset)
 
     def rows(self, groups: int, most: int | None = None) -> Array:
         """The mapped windows as (groups, rows, width), in the order of a filter's weights."""

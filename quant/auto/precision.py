@@ -1,7 +1,7 @@
 """Spending a budget of float arithmetic, bytes and time where it removes the most noise."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +30,7 @@ class Budget(NamedTuple):
     enough: float
 
 
-DEFAULT_BUDGET = Budget(Cost(float_work=0.3, size=0.16, time=0.06), price_db=15, enough=10**-3.8)
+DEFAULT_BUDGET = Budget(Cost(float_work=0.3, size=0.16, time=0.06), price_db=18, enough=10**-3.8)
 # How the three costs weigh against each other.
 _WEIGHTS = np.array(Cost(float_work=1, size=0.4, time=1))
 
@@ -43,18 +43,17 @@ def budget_for(int8_share: float | None) -> Budget:
     return Budget(Cost(1 - int8_share, size, DEFAULT_BUDGET.limit.time), price_db=1, enough=1e-6)
 
 
-def choose_options(options: Mapping[str, Sequence[Option]], budget: Budget) -> dict[str, int]:
+def choose_options(options: Sequence[Sequence[Option]], budget: Budget) -> list[int]:
     """For each layer, the index of its option. Index 0 is the cheapest, where all start.
 
     Noise from different layers adds up. So it takes the change that removes the most noise for
     its cost, again and again, and keeps the point on that path with the best net gain in dB. The
     first steps can seem not to pay, while other layers still drown them out.
     """
-    names = list(options)
-    owner = np.array([row for row, name in enumerate(names) for _ in options[name]], int)
-    noise = np.array([option.noise for name in names for option in options[name]])
-    cost = np.array([option.cost for name in names for option in options[name]]).reshape(-1, 3)
-    first = np.searchsorted(owner, np.arange(len(names)))
+    owner = np.array([row for row, items in enumerate(options) for _ in items], int)
+    noise = np.array([option.noise for items in options for option in items])
+    cost = np.array([option.cost for items in options for option in items]).reshape(-1, 3)
+    first = np.searchsorted(owner, np.arange(len(options)))
     current, best, best_loss = first.copy(), first, math.inf
     while True:
         spent = (cost[current] - cost[first]).sum(axis=0)
@@ -65,6 +64,6 @@ def choose_options(options: Mapping[str, Sequence[Option]], budget: Budget) -> d
         gain = noise[current[owner]] - noise
         possible = (gain > 0) & (spent + extra <= budget.limit).all(axis=1)
         if not possible.any():
-            return dict(zip(names, map(int, best - first), strict=True))
+            return (best - first).tolist()
         pick = np.argmax(np.where(possible, gain / np.maximum(extra @ _WEIGHTS, 1e-9), 0))
         current[owner[pick]] = pick

@@ -16,7 +16,7 @@ from ...runtime.net import Net
 from ...runtime.preprocess import choose
 from ..calibration import METHODS, Model, as_graph
 from ..optimize import optimize
-from ..parallel import Progress, map_samples
+from ..parallel import Progress
 from ..plan import (
     FloatLayer,
     Int8Layer,
@@ -32,6 +32,7 @@ from . import costs
 from .check import Score, as_on_phones, hold_back, score_models
 from .contest import Entry, hold_contest, repeatable_blas, start_job
 from .search import Job
+from .survey import first_shapes
 from .techniques import ALL, Technique
 
 _FP16_SAMPLES = 4
@@ -108,8 +109,9 @@ def quantize(
     for blob in kept:
         original.producer(blob)
     floats = matching_layers(filter(has_int8_form, original), _texts(keep_float))
+    input_shapes = first_shapes(fitted)
     with repeatable_blas():
-        graph = optimize(original, kept, _input_shapes(fitted))
+        graph = optimize(original, kept, input_shapes)
         settled = _stored_decisions(original, graph, source.scales)
         names = {layer.name for layer in filter(has_int8_form, graph)}
         settled |= {name: FloatLayer("kept float on request") for name in floats if name in names}
@@ -118,6 +120,7 @@ def quantize(
         entries, scores = hold_contest(job, method, graph, held_back)
         chosen, fp16_check = _best_on_phones(job, entries, scores, held_back)
     entry = entries[chosen]
+    shapes = Net(entry.graph).shapes(input_shapes)
     record = Record(
         preprocessing=samples.preprocessing,
         method=method,
@@ -127,7 +130,7 @@ def quantize(
         output_sqnr_db=scores[chosen].blob_db,
         score_db={name: score.judged_db for name, score in scores.items()},
         fp16_check_db=fp16_check,
-        int8_share=round(costs.int8_share(job.graph, entry.plan, job.shapes), 4),
+        int8_share=round(costs.int8_share(entry.graph, shapes), 4),
         int8_layers=len(entry.plan.int8_layers),
         float_bytes=sum(array.nbytes for x in original for array in x.weights.values()),
         bin_bytes=len(entry.files[1]),
@@ -153,11 +156,6 @@ def _open(model: Model | Imported) -> tuple[Imported, list[Path]]:
     if isinstance(model, Graph | Net):
         return Imported(as_graph(model)), []
     return import_model(model), model_files(model)
-
-
-def _input_shapes(samples: Samples) -> dict[str, tuple[int, ...]]:
-    (shapes,) = map_samples(lambda s: {k: x.shape for k, x in s.inputs.items()}, samples[:1], 1)
-    return shapes
 
 
 def _stored_decisions(

@@ -15,7 +15,7 @@ from .judge import Judge
 from .survey import spread
 
 # All probes together run about half this many float passes for each calibration sample.
-_PROBES_PER_SAMPLE = 6
+_PROBES_PER_SAMPLE = 8
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 32
 _MOST_SHAPES = 3
 _MOST_VALUES = 2**28

@@ -4,7 +4,6 @@ from enum import StrEnum
 
 
 class Technique(StrEnum):
-    CLIPPING = "clipping"
     EQUALIZATION = "equalization"
     ZERO_SHIFT = "zero-shift"
     SCALE_LAYERS = "scale-layers"
@@ -16,4 +15,4 @@ class Technique(StrEnum):
 
 ALL = frozenset(Technique)
 # A table holds only scales, and the choice of the layers that stay float.
-FOR_TABLES = frozenset({Technique.CLIPPING, Technique.WIDE_WEIGHTS, Technique.MIXED_PRECISION})
+FOR_TABLES = frozenset({Technique.WIDE_WEIGHTS, Technique.MIXED_PRECISION})
