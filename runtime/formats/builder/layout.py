@@ -86,7 +86,8 @@ def isolating(x: Value, axes: Sequence[int]) -> list[Axes]:
     if len(order) <= MAX_RANK:
         return [(axis,) for axis in order] or [()]
     runs = itertools.groupby(order, lambda axis: axis if axis in axes else None)
-    return [tuple(run) for _, run in runs]
+    groups = [tuple(run) for _, run in runs]
+    return groups if len(groups) <= MAX_RANK else [*((axis,) for axis in axes), other_axes(x, axes)]
 
 
 def other_axes(x: Value, axes: Sequence[int]) -> Axes:

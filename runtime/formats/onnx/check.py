@@ -17,6 +17,12 @@ from .source import Source
 TOLERANCE = 1e-3
 # Differences below this are rounding, even in an output that is nearly zero.
 _NEGLIGIBLE = 1e-6
+# These turn a rounding error into a whole step, so a few values may be far off after them.
+_STEPPED = {
+    *("ArgMax", "ArgMin", "Ceil", "Floor", "Round", "Sign", "Shrink", "ThresholdedRelu"),
+    *("Equal", "Greater", "GreaterOrEqual", "Less", "LessOrEqual"),
+}
+_FLIPPED_SHARE = 1e-3
 # (height, width) for a model that takes many sizes. Most take only some, such as multiples of 32.
 _SIZES = ((64, 96), (75, 53), (128, 64), (224, 224), (256, 256), (640, 640))
 
@@ -27,6 +33,7 @@ def check_conversion(source: Source, feeds: Sequence[Feed], graph: Graph, batch:
     `batch` is the count of samples that the ONNX model takes for each run of the graph.
     """
     varies = any(feed.varies for feed in feeds)
+    exempt = _FLIPPED_SHARE * any(node.op_type in _STEPPED for node in source.nodes)
     errors: list[float] = []
     failures: list[str] = []
     rng = np.random.default_rng(0)
@@ -48,7 +55,9 @@ def check_conversion(source: Source, feeds: Sequence[Feed], graph: Graph, batch:
             expected = [y[: len(y) // batch] if y.ndim else y for y in expected]
         blobs = {ncnn_name(f.name): f.to_blob(x) for f, x in zip(feeds, samples, strict=True)}
         try:
-            errors.append(_compare(graph, blobs, dict(zip(source.outputs, expected, strict=True))))
+            errors.append(
+                _compare(graph, blobs, dict(zip(source.outputs, expected, strict=True)), exempt)
+            )
         except ModelError as error:
             advice = ". Fix the input size with --shape W,H,C." if varies else ""
             raise Unconvertible(
@@ -82,7 +91,9 @@ def _noise(rng: np.random.Generator, feed: Feed, shape: Shape) -> Array:
     return np.asarray(rng.integers(0, 2 if feed.dtype.kind == "b" else 128, shape), feed.dtype)
 
 
-def _compare(graph: Graph, inputs: dict[str, Array], expected: dict[str, Array]) -> float:
+def _compare(
+    graph: Graph, inputs: dict[str, Array], expected: dict[str, Array], exempt: float
+) -> float:
     worst = 0.0
     results = evaluate(graph, inputs, map(ncnn_name, expected))
     for name, wanted in expected.items():
@@ -92,7 +103,8 @@ def _compare(graph: Graph, inputs: dict[str, Array], expected: dict[str, Array])
         # Noise can be outside a function's domain, such as the logarithm's.
         finite = np.isfinite(wanted)
         peak = float(np.abs(wanted[finite]).max(initial=_NEGLIGIBLE / TOLERANCE))
-        error = float(np.abs(actual[finite] - wanted[finite]).max(initial=0)) / peak
+        gaps = np.abs(actual[finite] - wanted[finite])
+        error = float(np.quantile(gaps, 1 - exempt, method="higher")) / peak if gaps.size else 0.0
         if not error <= TOLERANCE:
             raise ModelError(f"the output {name} differs by {error:.2g} of its largest value")
         worst = max(worst, error)

@@ -5,20 +5,21 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto
+from onnx import NodeProto, TensorProto
 
 from ...errors import ModelError
 from ...graph import Graph
 from ..builder import Builder, Inexpressible, NeedsShape, Operand, Value, as_value, finish
 from . import operators as operators
 from .feeds import Feed, free_sizes
-from .folding import fold, measure
+from .folding import fold, is_random, measure
 from .patterns import History, match
 from .registry import OPERATORS, convert_node
 from .source import MALFORMED, Source, attributes, initializers, name_of, operator_of, reads
 
-# An input of whole numbers is fed as floats. That is right until something computes with it.
+# Whole numbers are held as floats. That is right until something computes with them.
 _KEEPING_INTEGERS = {"Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Gather"}
+_WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _MEASURING = ("Shape", "Size")
 _UNSUPPORTED = "ncnn has no such operator"
 
@@ -66,8 +67,14 @@ class _Walk:
         # The converted tensors that nodes which were not converted read.
         self.frontier: dict[str, None] = {}
         self.readers = Counter(source.outputs)
+        self.followers: dict[str, list[NodeProto]] = {}
         for node in source.nodes:
+            for name in reads(node):
+                self.followers.setdefault(name, []).append(node)
             self.readers.update(reads(node) if node.op_type not in _MEASURING else ())
+        for name in source.outputs:
+            # As an output, the tensor is needed whole.
+            self.followers.pop(name, None)
         free = free_sizes()
         for feed in feeds:
             self.tensors[feed.name] = self.builder.input(feed.name, feed.sizes(free), feed.axes)
@@ -114,18 +121,22 @@ class _Walk:
         if kind == "If" and not isinstance(inputs[0], Value):
             return self._branch(node, bool(inputs[0]))
         computed = any(isinstance(self.tensors[name], Value) for name in reads(node))
-        if not computed and not kind.startswith(("Random", "Bernoulli", "Multinomial")):
+        if not computed and not is_random(node):
             return fold(node, self.tensors, self.source.opset)
         if kind not in OPERATORS:
             raise Inexpressible(_UNSUPPORTED)
+        from_integers = not self.integers.isdisjoint(node.input)
+        if from_integers and kind == "Cast" and attributes(node)["to"] in _WIDE_INTEGERS:
+            self.integers.update(node.output)
+            return [self.tensors[node.input[0]]]
+        if from_integers and kind not in (*_KEEPING_INTEGERS, "Cast", "DequantizeLinear"):
+            raise Inexpressible("ncnn has no integer arithmetic")
         self.builder.scope = name_of(node)
-        if matched := match(node, History(self.tensors, self.makers)):
+        if matched := match(node, History(self.tensors, self.makers, self.followers)):
             return [matched]
         used = [self.readers[name] > 0 for name in node.output]
         outputs = convert_node(self.builder, node, inputs, used, self.source.opset)
-        if kind != "Cast" and not self.integers.isdisjoint(node.input):
-            if kind not in _KEEPING_INTEGERS:
-                raise Inexpressible("ncnn has no integer tensors")
+        if kind in ("ArgMax", "ArgMin") or (from_integers and kind in _KEEPING_INTEGERS):
             self.integers.update(node.output)
         return outputs
 

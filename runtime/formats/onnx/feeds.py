@@ -18,7 +18,10 @@ from .source import Source, attributes, widened
 MAX_INPUT_VALUES = 2**26
 _CHANNELS_FIRST = (0, 3, 1, 2)
 # What exporters put between an image and its first transpose or convolution.
-_PREPROCESSING = {"Cast", "Identity", "Add", "Sub", "Mul", "Div", "Clip", "Relu", "Pad"}
+_PREPROCESSING = {
+    *("Cast", "DequantizeLinear", "Identity", "Pad"),
+    *("Add", "Sub", "Mul", "Div", "Clip", "Relu"),
+}
 
 
 @dataclass(frozen=True)

@@ -69,6 +69,11 @@ def as_constant(items: Any) -> Array:
     return array.astype(np.float32 if any(map(_is_float, array.flat)) else np.int64)
 
 
+def is_random(node: NodeProto) -> bool:
+    """Such a node is no constant, whatever its inputs are."""
+    return node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))
+
+
 def measure(node: NodeProto, shape: Sequence[int | Size]) -> Array:
     """The result of a Shape or Size node."""
     if node.op_type == "Size":

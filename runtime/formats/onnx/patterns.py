@@ -5,7 +5,7 @@ Activations and channel shuffles need no pattern: the builder recognises them.
 """
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,15 +13,17 @@ from onnx import NodeProto
 
 from .. import builder as ncnn
 from ..builder import END, Operand, Value
+from ..builder.elementwise import broadcast_shapes, with_rank
 from ..builder.sizes import is_fixed
 from .source import attributes
 
 
 class History(NamedTuple):
-    """The tensors so far, and the node that made each."""
+    """The tensors so far, the node that made each, and the nodes that read each."""
 
     tensors: Mapping[str, Operand]
     makers: Mapping[str, NodeProto]
+    followers: Mapping[str, Sequence[NodeProto]]
 
     def inputs(self, name: str, *kinds: str) -> list[str]:
         """What the node that made `name` read, if it is of one of these kinds."""
@@ -48,7 +50,7 @@ class History(NamedTuple):
 
 
 def match(node: NodeProto, history: History) -> Value | None:
-    patterns = {"Div": _layer_norm, "Add": _prelu, "Concat": _focus}
+    patterns = {"Div": _layer_norm, "Add": _prelu, "Concat": _focus, "Expand": _needless_expand}
     return patterns[node.op_type](node, history) if node.op_type in patterns else None
 
 
@@ -102,6 +104,21 @@ def _prelu(node: NodeProto, history: History) -> Value | None:
             ):
                 return ncnn.prelu(x, -slope)
     return None
+
+
+def _needless_expand(node: NodeProto, history: History) -> Value | None:
+    """x * gate.expand_as(x), where the arithmetic broadcasts anyway."""
+    x, target = (history.tensors[name] for name in node.input)
+    followers = history.followers.get(node.output[0])
+    if not isinstance(x, Value) or isinstance(target, Value) or not followers:
+        return None
+    shape = broadcast_shapes(x.shape, tuple(np.ravel(target).tolist()))
+    for follower in followers:
+        others = [history.tensors.get(name) for name in follower.input if name != node.output[0]]
+        is_covered = any(isinstance(other, Value) and other.shape == shape for other in others)
+        if follower.op_type not in ("Add", "Sub", "Mul", "Div") or not is_covered:
+            return None
+    return with_rank(x, len(shape))
 
 
 def _focus(node: NodeProto, history: History) -> Value | None:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, helper
 
+from ...errors import ModelError
 from ...graph import Graph
 from ...layer import Array
 from ...layers.convolution import ConvolutionDepthWise
@@ -15,8 +16,8 @@ from ...overflow import sum_limit
 from ...primitives import INT8_MAX
 from ..builder import ncnn_name
 from ..imported import StoredScales
-from .evaluator import run_node
-from .source import Source, attributes, name_of, pruned
+from .folding import fold, is_random
+from .source import Source, attributes, name_of, pruned, reads
 
 _FP16_MAX = float(np.finfo(np.float16).max)
 
@@ -54,16 +55,11 @@ def dequantize(source: Source) -> tuple[Source, dict[str, Quantized] | None]:
     nodes = []
     for node in source.nodes:
         kind, first = node.op_type, next(iter(node.input), "")
-        is_constant = all(name in constants for name in node.input if name)
-        if is_constant and kind in ("QuantizeLinear", "DequantizeLinear", "Cast", "Identity"):
-            standard = helper.make_node(kind, node.input, node.output, **attributes(node))
-            [constants[node.output[0]]] = run_node(standard, constants, source.opset)
+        if all(name in constants for name in reads(node)) and _fold(node, constants, source.opset):
             if kind == "DequantizeLinear":
                 steps[node.output[0]] = _steps(node, constants)
-            continue
-        if kind == "Transpose" and first in steps:
-            [constants[node.output[0]]] = run_node(node, constants, source.opset)
-            [steps[node.output[0]]] = run_node(node, steps, source.opset)
+            elif kind in ("Transpose", "Identity", "Cast") and first in steps:
+                [steps[node.output[0]]] = fold(node, steps, source.opset)
             continue
         if kind == "DequantizeLinear" and (pair := _pair(node, makers, constants)):
             origin, grids[node.output[0]] = pair
@@ -121,6 +117,17 @@ def _scales(layer: Quantizable, stored: Quantized) -> StoredScales | str:
     return StoredScales(scales, 1 / stored.step)
 
 
+def _fold(node: NodeProto, constants: dict[str, Array], opset: int) -> bool:
+    """Add the node's outputs to `constants`. If that fails, the conversion will say why."""
+    if is_random(node):
+        return False
+    try:
+        constants.update(zip(node.output, fold(node, constants, opset), strict=False))
+    except ModelError:
+        return False
+    return True
+
+
 def _steps(node: NodeProto, constants: dict[str, Array]) -> Array:
     """The step of each value of a dequantized constant. For blocks, the smallest stands in."""
     x, step = constants[node.input[0]], constants[node.input[1]]
@@ -136,6 +143,8 @@ def _pair(
 ) -> tuple[str, _Grid] | None:
     """The float tensor that `node` restores, and the grid that it was rounded to."""
     quantize = makers.get(node.input[0])
+    while quantize and quantize.op_type in ("Cast", "Identity"):
+        quantize = makers.get(quantize.input[0])
     if not quantize or quantize.op_type != "QuantizeLinear":
         return None
     settings = []

@@ -10,7 +10,7 @@ import numpy as np
 import onnx
 import onnx.inliner
 from google.protobuf.message import DecodeError  # type: ignore[import-untyped]
-from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto
+from onnx import GraphProto, ModelProto, NodeProto, TensorProto, ValueInfoProto, helper
 from onnx.external_data_helper import uses_external_data
 
 from ...errors import DataError, ModelError, suggestion
@@ -75,7 +75,11 @@ def read_source(model: ModelProto, outputs: Sequence[str] | None = None) -> Sour
     constants = initializers(graph)
     nodes = []
     for node in graph.node:
-        if node.op_type == "Constant" and node.output and "value" in (values := attributes(node)):
+        if node.domain == "com.microsoft" and node.op_type.lower().endswith("quantizelinear"):
+            # onnxruntime's copies of QuantizeLinear and DequantizeLinear.
+            nodes.append(helper.make_node(node.op_type, node.input, node.output, node.name))
+            nodes[-1].attribute.extend(node.attribute)
+        elif node.op_type == "Constant" and node.output and "value" in (values := attributes(node)):
             constants[node.output[0]] = values["value"]
         else:
             nodes.append(node)
@@ -130,7 +134,7 @@ def widened(array: Array) -> Array:
 def attributes(node: NodeProto) -> dict[str, Any]:
     values = {}
     for attribute in node.attribute:
-        value = onnx.helper.get_attribute_value(attribute)
+        value = helper.get_attribute_value(attribute)
         if isinstance(value, TensorProto):
             value = _to_array(value)
         elif attribute.strings:

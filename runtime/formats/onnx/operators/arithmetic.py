@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import TensorProto
 
-from ....layer import FLOAT_MAX
+from ....layer import FLOAT_MAX, Array
+from ....layers.weighted import per_channel
 from ... import builder as ncnn
 from ...builder import Operand, Value, apply, binary, unary
 from ..registry import operator, require
@@ -179,13 +180,13 @@ def cumulative_sum(x: Value, axis: int, *, exclusive: int = 0, reverse: int = 0)
 def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
     if to == TensorProto.BOOL:
         return greater(unary("abs", x), 0)
-    require(to in FLOAT_TYPES, "integer tensors")
+    require(to in FLOAT_TYPES, "cast to integers")
     return x
 
 
 @operator("CastLike")
 def cast_like(x: Operand, like: Operand, *, saturate: int = 1) -> Operand:
-    require(isinstance(like, Value) or np.asarray(like).dtype == np.float32, "integer tensors")
+    require(isinstance(like, Value) or np.asarray(like).dtype == np.float32, "cast to integers")
     return x if isinstance(x, Value) else np.asarray(x, np.float32)
 
 
@@ -217,6 +218,34 @@ def less_or_equal(a: Operand, b: Operand) -> Value:
 @operator("Equal")
 def equal(a: Operand, b: Operand) -> Value:
     return negation(greater(unary("abs", binary("sub", a, b)), 0))
+
+
+def _position(
+    extreme: str, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
+) -> Value:
+    """ncnn's builds leave its ArgMax layer out, so rank the positions that hold the extreme."""
+    axis = x.axis(axis)
+    size = int(x.shape[axis])
+    ranks = np.arange(size) + 1 if select_last_index else size - np.arange(size)
+    hits = equal(x, ncnn.reduce(extreme, x, [axis]))
+    ranked = binary("mul", hits, per_channel(ranks, x.ndim - axis))
+    best = ncnn.reduce("max", ranked, [axis], bool(keepdims))
+    return binary("sub", best, 1) if select_last_index else binary("sub", size, best)
+
+
+operator("ArgMax")(functools.partial(_position, "max"))
+operator("ArgMin")(functools.partial(_position, "min"))
+
+
+@operator("DequantizeLinear")
+def dequantize(
+    x: Value, scale: Array, zero: Array | None = None, *, axis: int = 1, output_dtype: int = 0
+) -> Value:
+    """Of a model's integer input. The other forms are gone before the conversion starts."""
+    rank = x.ndim - x.axis(axis) if scale.size > 1 else 1
+    if zero is not None:
+        x = binary("sub", x, per_channel(zero.astype(np.float32), rank))
+    return binary("mul", x, per_channel(scale.astype(np.float32), rank))
 
 
 @operator("Where")

@@ -101,6 +101,30 @@ def gather(x: Value, indices: Array, *, axis: int = 0) -> Value:
     return ncnn.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
 
 
+@operator("ScatterND")
+def scatter(x: Value, indices: Array, updates: Value, *, reduction: str = "none") -> Value:
+    """The form that PyTorch writes for an assignment to a slice."""
+    depth = indices.shape[-1]
+    places = indices.reshape(-1, depth) % list(map(int, x.shape[:depth]))
+    starts, sizes = places.min(axis=0), np.ptp(places, axis=0) + 1
+    is_box = len(places) == sizes.prod() and np.array_equal(
+        places - starts, np.indices(sizes).reshape(depth, -1).T
+    )
+    require(is_box and reduction == "none", "scatter but that into one slice")
+    patch = ncnn.reshape(updates, (*sizes.tolist(), *x.shape[depth:]))
+
+    def paste(region: Value, axis: int) -> Value:
+        if axis == depth:
+            return patch
+        start, stop = int(starts[axis]), int(starts[axis] + sizes[axis])
+        before = [ncnn.crop(region, axis, 0, start)] if start else []
+        after = [ncnn.crop(region, axis, stop)] if stop != region.shape[axis] else []
+        inside = paste(ncnn.crop(region, axis, start, stop), axis + 1)
+        return ncnn.concat([*before, inside, *after], axis)
+
+    return paste(x, 0)
+
+
 @operator("Pad")
 def pad(
     x: Value,

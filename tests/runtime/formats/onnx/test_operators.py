@@ -112,6 +112,7 @@ def test_focus_becomes_a_reorg():
         'y = AveragePool<auto_pad="SAME_UPPER", kernel_shape=[3,3]>(x)',
         "y = Slice(x, starts, ends, plane, steps)",
         "y = Gather<axis=3>(x, last)",
+        "a = GlobalAveragePool(x) s = Shape(x) b = Expand(a, s) y = Mul(x, b)",
         'y = Resize<mode="linear">(x, "", double)',
         'y = Resize<mode="nearest">(x, "", double)',
         """a = MaxPool<kernel_shape=[2,2], strides=[2,2]>(x) s = Shape(x)
@@ -161,6 +162,8 @@ def test_a_given_shape_leaves_a_free_size_free():
         (13, 'y = Resize<mode="linear", coordinate_transformation_mode="asymmetric">(x,"",double)'),
         (13, "a = Relu(x) y = Pow(a, fraction)"),
         (13, "y = Pow(x, five)"),
+        (13, "a = ArgMax<axis=1>(x) b = Cast<to=6>(a) y = Cast<to=1>(b)"),
+        (13, "a = Slice(x, from, to) b = Sigmoid(a) y = ScatterND(x, box, b)"),
         (13, "a = Mul(x, hundred) y = Softplus(a)"),
         (13, "a = Greater(x, fraction) b = Neg(x) y = Where(a, b, five)"),
         (13, "a = Reshape(x, line) y = Conv<strides=[2], pads=[1,0]>(a, taps)"),
@@ -177,6 +180,8 @@ def test_old_opsets_and_rare_forms(opset, body):
     constants = {"double": np.float32([1, 1, 2, 2]), "fraction": 0.45, "five": 5.0}
     constants |= {"hundred": 100.0, "line": [1, 8, -1], "taps": (4, 8, 3), "first": 0, "unit": 1}
     constants |= {"volume": [1, 8, 5, 4, 6], "cube": (4, 8, 2, 3, 2)}
+    constants |= {"from": [0, 2, 0, 9], "to": [1, 5, 10, 12]}
+    constants["box"] = np.stack(np.mgrid[:1, 2:5, :10, 9:12], axis=-1)
     check_import(parse(IMAGE, body, opset, **constants))
 
 

@@ -39,3 +39,15 @@ def test_an_activation_that_the_range_implied_comes_back(step, kind):
     graph, x = import_onnx(model).graph, noise((1, 200)) * 3
     assert kinds(graph) == {kind: 1}
     assert_close(run_wheel(graph, {"x": x[0]})["y"], run_onnxruntime(model, {"x": x})["y"][0], 5e-3)
+
+
+def test_pytorchs_form_with_a_norm_after_the_convolution():
+    body = """
+        step = Abs(signed_step) q = QuantizeLinear(x, step, zero) k = Cast<to=3>(q)
+        d = DequantizeLinear(k, step, zero) wq = QuantizeLinear(w, step, zero)
+        wd = DequantizeLinear(wq, step, zero) c = Conv(d, wd)
+        y = BatchNormalization(c, g, g, g, v)"""
+    gains = np.float32([0.5, -2, 1])
+    constants = {"w": (3, 2, 3, 3), "g": gains, "v": np.ones(3, np.float32), "zero": np.int8(0)}
+    model = parse("(float[1,2,5,5] x) => (float y)", body, signed_step=-0.02, **constants)
+    np.testing.assert_allclose(import_onnx(model).scales["c"].weight, 50 / np.abs(gains), 1e-4)

@@ -102,6 +102,6 @@ class Chain:
         return parse(signature, "\n".join(self.lines), **self.constants)
 
 
-@pytest.mark.parametrize("seed", range(150))
+@pytest.mark.parametrize("seed", [*range(150), 826, 2453])
 def test_a_random_chain_matches_onnxruntime(seed):
     check_import(Chain(seed).model())
