@@ -3,13 +3,13 @@
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Executor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from ..runtime.counting import count_magnitudes, peak
+from ..runtime.counting import count_magnitudes, peak, peaks
 from ..runtime.errors import ModelError
 from ..runtime.graph import Graph
 from ..runtime.layer import Array, Layer
@@ -49,12 +49,22 @@ class Histogram:
 
     @property
     def bin_width(self) -> float:
-        return 2.0**self.exponent / BINS / self.gain
+        return 1 / self.bins_per_unit
+
+    @property
+    def bins_per_unit(self) -> float:
+        return self.gain * BINS / 2.0**self.exponent
 
     def add(self, values: Array) -> None:
         """Count one sample's float32 blob. NaN or infinity raises FloatingPointError."""
-        self._cover(_finite_peak(values))
-        count_magnitudes(values, self.gain * BINS / 2.0**self.exponent, self.counts)
+        self._note(values, peak(values), counted=False)
+
+    def _note(self, values: Array, largest: float, counted: bool) -> None:
+        if not math.isfinite(largest):
+            raise FloatingPointError(largest)
+        self._cover(largest)
+        if not counted:
+            count_magnitudes([values], np.array([self.bins_per_unit]), self.counts[None])
         self.total += values.size
         self.sample_size = max(self.sample_size, values.size)
 
@@ -95,13 +105,6 @@ class Histogram:
         return float(nonzero - below) / max(self.total, 1)
 
 
-def _finite_peak(values: Array) -> float:
-    largest = peak(values)
-    if not math.isfinite(largest):
-        raise FloatingPointError(largest)
-    return largest
-
-
 def _joined(counts: Array, doublings: int) -> Array:
     """The occupied start of `counts` after its range has doubled that often."""
     if not doublings:
@@ -127,29 +130,38 @@ class HistogramJob:
         return HistogramJob, (self.graph, self.blobs, self.checked, self.peaks)
 
     def find_peaks(self, chunk: Iterator[Sample]) -> Array:
-        peaks = np.zeros(len(self.blobs))
+        found = np.zeros(len(self.blobs))
         for sample in chunk:
-            values = self._run(sample)
-            peaks = np.maximum(peaks, [peak(values[blob]) for blob in self.blobs])
+            found = np.maximum(found, peaks(self._run(sample)[: len(found)]))
         # The counting pass reports NaN and infinity.
-        return np.where(np.isfinite(peaks), peaks, 0)
+        return np.where(np.isfinite(found), found, 0)
 
-    def _run(self, sample: Sample) -> dict[str, Array]:
-        return self.net.peek(sample.inputs, self.blobs + self.checked)
+    def _run(self, sample: Sample) -> list[Array]:
+        names = self.blobs + self.checked
+        values = self.net.peek(sample.inputs, names)
+        return [values[name] for name in names]
 
     def count(self, chunk: Iterator[Sample]) -> dict[str, Histogram]:
-        peaks = np.zeros(len(self.blobs)) if self.peaks is None else self.peaks
-        histograms = dict(zip(self.blobs, map(Histogram.aligned_to, peaks), strict=True))
+        count = len(self.blobs)
+        counts = np.zeros((count, BINS), np.int64)
+        known = np.zeros(count) if self.peaks is None else self.peaks
+        histograms = [
+            replace(Histogram.aligned_to(known[n]), counts=counts[n]) for n in range(count)
+        ]
         for sample in chunk:
             values = self._run(sample)
-            try:
-                for blob, histogram in histograms.items():
-                    histogram.add(values[blob])
-                for blob in self.checked:
-                    _finite_peak(values[blob])
-            except FloatingPointError:
-                raise non_finite_error(self.graph, sample.inputs, blob) from None
-        return histograms
+            # One call counts them all, but for the few whose range has to grow first.
+            scales = np.array([histogram.bins_per_unit for histogram in histograms], np.float32)
+            found = count_magnitudes(values[:count], scales, counts)
+            finite = np.isfinite(np.append(found, peaks(values[count:])))
+            if not finite.all():
+                blob = (self.blobs + self.checked)[finite.argmin()]
+                raise non_finite_error(self.graph, sample.inputs, blob)
+            with np.errstate(over="ignore"):
+                counted = found * scales < BINS
+            for n, (largest, is_counted) in enumerate(zip(found.tolist(), counted, strict=True)):
+                histograms[n]._note(values[n], largest, is_counted)
+        return dict(zip(self.blobs, histograms, strict=True))
 
 
 def non_finite_error(graph: Graph, inputs: Mapping[str, Array], blob: str) -> ModelError:

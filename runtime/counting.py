@@ -1,33 +1,35 @@
-"""The two loops that calibration runs over every value of every blob."""
+"""The loops that calibration runs over every value of every blob."""
+
+from collections.abc import Sequence
 
 import numpy as np
 
-from .kernels.calling import call
-from .kernels.measuring import CountMagnitudes, Peak
+from .kernels.calling import address_of, call
+from .kernels.measuring import Measure
 from .layer import Array
 
-_WIDTH = 16
 
-
-def _flat(values: Array) -> Array:
-    return np.asarray(values, np.float32).ravel(order="K")
+def peaks(blobs: Sequence[Array]) -> Array:
+    """The largest |x| of each blob, of any layout: 0 if it is empty, NaN if it holds one."""
+    return count_magnitudes(blobs, np.zeros(len(blobs)), np.zeros((len(blobs), 0), np.int64))
 
 
 def peak(values: Array) -> float:
-    """The largest |x| of a float32 array of any layout: 0 if it is empty, NaN if it holds one."""
-    flat, result = _flat(values), np.zeros(1, np.float32)
-    if flat.size:
-        call(Peak(_WIDTH if flat.size >= _WIDTH else 1), flat, result, flat.size)
-    return float(result[0])
+    return float(peaks([values])[0])
 
 
-def count_magnitudes(values: Array, bins_per_unit: float, counts: Array) -> None:
-    """Add one to the int64 `counts[int(|x| * bins_per_unit)]` for each x that is not zero.
+def count_magnitudes(blobs: Sequence[Array], bins_per_unit: Array, counts: Array) -> Array:
+    """For each blob n, add one to `counts[n, int(|x| * bins_per_unit[n])]` for each x but zero.
 
-    Every index must be in range, and `counts` is contiguous with at least 16 bins.
+    It returns the blobs' peaks. A blob whose peak lies past its bins is not counted. `counts` is
+    int64, and its rows are contiguous and have either no bins or at least 16.
     """
-    flat = _flat(values)
-    whole = flat.size - flat.size % _WIDTH
-    for width, part in ((_WIDTH, flat[:whole]), (1, flat[whole:])):
-        if part.size:
-            call(CountMagnitudes(width), part, counts, part.size, float(bins_per_unit))
+    flat = [np.asarray(blob, np.float32).ravel(order="K") for blob in blobs]
+    table = np.empty((len(flat), 4), np.int64)
+    table[:, 0], table[:, 1] = list(map(address_of, flat)), list(map(len, flat))
+    table[:, 2] = address_of(counts) + counts.strides[0] * np.arange(len(flat))
+    table[:, 3] = counts.shape[1]
+    found = np.zeros(len(flat), np.float32)
+    if flat:
+        call(Measure(), table, np.array(bins_per_unit, np.float32), found, len(flat))
+    return found
