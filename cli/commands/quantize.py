@@ -1,5 +1,6 @@
 """`ncnnq quantize`."""
 
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -75,7 +76,8 @@ def quantize(
     check_outputs(written, [*samples.files, *data])
     with progress_bars() as progress:
         result = auto.quantize(
-            source,
+            # The importer's notes have been shown already.
+            replace(source, notes=[]),
             samples,
             method=method,
             keep_float=keep_float or (),

@@ -19,6 +19,7 @@ from .check import Score, hold_back, score_models
 from .easyquant import tune_scales
 from .judge import Judge, find_parts
 from .search import Job, search
+from .shift import drop_idle_clips
 from .survey import blob_shapes, survey
 from .techniques import FOR_TABLES
 
@@ -45,7 +46,7 @@ def start_job(
     kept = list(keep_blobs)
     shapes = blob_shapes(graph, samples)
     judge = Judge(find_parts(graph, dict.fromkeys([*graph.output_names, *kept]), shapes))
-    found = survey(graph, shapes, samples, threads, progress)
+    found = survey(graph, shapes, samples, judge.blobs, threads, progress)
     return Job(graph, shapes, judge, samples, found, threads, progress, keep_blobs=kept)
 
 
@@ -72,7 +73,9 @@ def hold_contest(
     entries = {}
     for name in (method, *RIVALS) if method == "auto" else (method,):
         graph, plan = plan_with(job, name)
-        files = encode_ncnn(convert(graph, plan, job.keep_blobs), fp16=True)
+        graph = convert(graph, plan, job.keep_blobs)
+        drop_idle_clips(graph)
+        files = encode_ncnn(graph, fp16=True)
         entries[name] = Entry(plan, files, read_ncnn(*files))
     models = {name: entry.graph for name, entry in entries.items()}
     outputs = [blob for blob in (*job.graph.output_names, *job.keep_blobs) if blob in job.shapes]

@@ -51,6 +51,12 @@ def stored_bytes(layer: Layer) -> int:
     )
 
 
+def float_delay(layer: Layer, shapes: Mapping[str, Shape]) -> int:
+    """The time that float adds. A depthwise convolution waits for memory in either form."""
+    depthwise = isinstance(layer, Weighted) and 1 < layer.groups == layer.num_output
+    return 0 if depthwise else multiply_adds(layer, shapes)
+
+
 def running_time(graph: Graph, shapes: Mapping[str, Shape]) -> int:
     time = 0
     for layer in graph:

@@ -88,9 +88,12 @@ class Judge:
         }
 
     def signal(self, expected: Mapping[str, Array]) -> Array:
-        """Each part's energy about its mean, since a common offset carries no information."""
+        """Each part's energy about its mean, since a common offset carries no information.
+
+        A part with very few values, such as one score, has only its size to be measured by.
+        """
         arrays = [expected[blob] for blob in self.blobs]
-        return np.array([energy(y - y.mean()) + 1e-4 * energy(y) for y in arrays])
+        return np.array([energy(y - y.mean()) + energy(y) / min(y.size, 10_000) for y in arrays])
 
     def noise(self, expected: Mapping[str, Array], results: Mapping[str, Array]) -> Array:
         """Each part's squared error. A part that `results` lacks has none."""

@@ -30,17 +30,16 @@ class Budget(NamedTuple):
     enough: float
 
 
-DEFAULT_BUDGET = Budget(Cost(float_work=0.3, size=0.16, time=0.06), price_db=18, enough=10**-3.8)
+DEFAULT_BUDGET = Budget(Cost(float_work=0.3, size=0.16, time=0.12), price_db=14, enough=10**-3.8)
 # How the three costs weigh against each other.
-_WEIGHTS = np.array(Cost(float_work=1, size=0.4, time=1))
+_WEIGHTS = np.array(Cost(float_work=1, size=0.4, time=1.5))
 
 
 def budget_for(int8_share: float | None) -> Budget:
     """With a share, all the float arithmetic that it allows may be spent."""
     if int8_share is None:
         return DEFAULT_BUDGET
-    size = math.inf if int8_share < 1 else DEFAULT_BUDGET.limit.size
-    return Budget(Cost(1 - int8_share, size, DEFAULT_BUDGET.limit.time), price_db=1, enough=1e-6)
+    return Budget(Cost(1 - int8_share, math.inf, math.inf), price_db=2, enough=1e-6)
 
 
 def choose_options(options: Sequence[Sequence[Option]], budget: Budget) -> list[int]:

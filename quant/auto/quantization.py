@@ -36,8 +36,9 @@ from .survey import first_shapes
 from .techniques import ALL, Technique
 
 _FP16_SAMPLES = 4
-# fp16 alone gives about 50 dB. A loss beyond both of these means overflow or underflow.
-_FP16_HARMLESS_LOSS_DB, _FP16_GOOD_DB = 6.0, 30.0
+# fp16 flips some roundings, which can move the score of a few samples by several dB. A greater
+# loss, to a score that is no longer good, means overflow or underflow.
+_FP16_RUIN_DB, _FP16_GOOD_DB = 10.0, 25.0
 _POOR_DB = 10.0
 
 
@@ -59,9 +60,6 @@ class Quantized:
     def save(self, param: StrPath) -> None:
         """Write the .param, and the .bin and the record beside it: all three or none."""
         write_atomically(self.files(param))
-
-    def net(self, threads: int | None = None) -> Net:
-        return Net(self.graph, threads)
 
 
 def output_files(param: StrPath) -> list[Path]:
@@ -162,34 +160,38 @@ def _stored_decisions(
     original: Graph, optimized: Graph, scales: Mapping[str, StoredScales]
 ) -> dict[str, Int8Layer | FloatLayer]:
     """The scales that came with the model, for the layers into which nothing was folded."""
-    weights = {layer.name: layer.weights.get("weight") for layer in filter(has_int8_form, original)}
+    weights = {
+        x.name: x.weights["weight"] for x in filter(has_int8_form, original) if x.name in scales
+    }
     return {
         layer.name: Int8Layer((scales[layer.name].weight,), scales[layer.name].input)
         for layer in filter(has_int8_form, optimized)
-        if layer.name in scales
-        and np.array_equal(layer.weights["weight"].ravel(), np.ravel(weights[layer.name]))
+        if layer.name in weights
+        and np.array_equal(layer.weights["weight"].ravel(), weights[layer.name].ravel())
     }
 
 
 def _best_on_phones(
     job: Job, entries: Mapping[str, Entry], scores: Mapping[str, Score], held_back: Samples
 ) -> tuple[str, dict[str, float]]:
-    """The best entry that fp16 does not ruin, or else the best; and its scores in both forms."""
-    checks = {}
-    for name in scores:
-        graph = entries[name].graph
-        models = {"fp32": graph, "fp16": as_on_phones(graph)}
-        found = score_models(
-            job.graph, models, job.judge, held_back[:_FP16_SAMPLES], [], job.threads
-        )
-        checks[name] = {form: score.judged_db for form, score in found.items()}
-        if _survives_fp16(checks[name]):
-            return name, checks[name]
-    return next(iter(checks.items()))
+    """The best entry, unless fp16 ruins it and not another; and its scores in both forms."""
+
+    def check(name: str) -> dict[str, float]:
+        models = {"fp32": entries[name].graph, "fp16": as_on_phones(entries[name].graph)}
+        few = held_back[:_FP16_SAMPLES]
+        found = score_models(job.graph, models, job.judge, few, [], job.threads)
+        return {form: score.judged_db for form, score in found.items()}
+
+    best, *others = scores
+    result = check(best)
+    for name in others:
+        if _fp16_ruins(result) and (other := check(name))["fp16"] > result["fp16"] + _FP16_RUIN_DB:
+            best, result = name, other
+    return best, result
 
 
-def _survives_fp16(check: Mapping[str, float]) -> bool:
-    return check["fp16"] >= min(check["fp32"] - _FP16_HARMLESS_LOSS_DB, _FP16_GOOD_DB)
+def _fp16_ruins(check: Mapping[str, float]) -> bool:
+    return check["fp16"] < min(check["fp32"] - _FP16_RUIN_DB, _FP16_GOOD_DB)
 
 
 def _notes(record: Record, graph: Graph, sample_count: int) -> list[str]:
@@ -201,7 +203,7 @@ def _notes(record: Record, graph: Graph, sample_count: int) -> list[str]:
             "The error is large. Check the preprocessing and that the samples are like the real "
             "inputs, or allow more float layers with --int8-share."
         )
-    if not _survives_fp16(record.fp16_check_db):
+    if _fp16_ruins(record.fp16_check_db):
         notes.append(
             "This model's values do not fit in fp16. On ARM, set net.opt.use_fp16_storage, "
             "use_fp16_packed and use_fp16_arithmetic to false."

@@ -146,8 +146,8 @@ class _Options:
             size = costs.stored_bytes(scaled.scale_layer)
             forms.append((scaled, Cost(size=size / self.size, time=time / self.time)))
         growth = costs.stored_bytes(layer) - costs.stored_bytes(int8_layer(layer, plain.decision))
-        work = costs.multiply_adds(layer, shapes)
-        forms.append((None, Cost(work / self.work, max(growth, 0) / self.size)))
+        work, delay = costs.multiply_adds(layer, shapes), costs.float_delay(layer, shapes)
+        forms.append((None, Cost(work / self.work, max(growth, 0) / self.size, delay / self.time)))
         return [(x, Option(prober.noise(layer, x) if x else 0, cost)) for x, cost in forms]
 
 

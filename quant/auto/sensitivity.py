@@ -4,6 +4,8 @@ import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 
+import numpy as np
+
 from ...runtime.graph import Graph
 from ...runtime.layer import Array, Layer, Shape
 from ...runtime.net import Net
@@ -58,7 +60,7 @@ class Prober:
             map_samples(lambda sample: net.run(sample.inputs, blobs), samples, threads)
         )
         self.expected = [judge.prepare(blobs) for blobs in self.blobs]
-        self.signal = sum(map(judge.signal, self.expected))
+        self.signal = np.sum([judge.signal(item) for item in self.expected], axis=0)
 
     def downstream(self, layer: Layer) -> tuple[list[str], list[str]]:
         """The unchanged blobs that `layer` and the layers after it read, and the parts it moves."""
@@ -78,7 +80,7 @@ class Prober:
         layer = form.install(graph)
         graph.replace(layer, int8_layer(layer, form.decision))
         net = Net(graph, threads=1)
-        noise = 0 * self.signal
+        noise = np.zeros_like(self.signal)
         for blobs, expected in zip(self.blobs, self.expected, strict=True):
             inputs = {blob: blobs[graph.origin(blob)] for blob in entries}
             noise += self.judge.noise(expected, net.peek(inputs, parts))

@@ -22,6 +22,7 @@ from ...runtime.layers.shapes import ExpandDims, Flatten, Permute, Reshape, Sque
 from ...runtime.layers.shuffles import PixelShuffle, Reorg, ShuffleChannel
 from ...runtime.layers.weighted import Quantizable, Weighted
 from ...runtime.layers.wiring import Split
+from ...runtime.primitives import INT8_MAX
 from ..plan import obstacle
 from .affine import (
     activation_of,
@@ -111,6 +112,19 @@ def map_region(graph: Graph, region: Region, gain: float, offset: float) -> None
             layer.value = layer.value * gain + offset
     for reader in region.readers:
         map_input(reader, gain, offset)
+
+
+def drop_idle_clips(graph: Graph) -> None:
+    """In an int8 graph, drop each fused Clip whose work requantization's own clamp does.
+
+    ncnn's quick int8 depthwise kernels take no activation but ReLU.
+    """
+    for layer in graph:
+        clips = activation_of(layer) == Activation.CLIP
+        if clips and isinstance(layer, Quantizable) and layer.requantizes:
+            low, high = np.multiply(layer.activation_params[:2], layer.weights["output_scale"])
+            if min(-low, high) > INT8_MAX - 0.5:
+                del layer.activation_type, layer.activation_params
 
 
 def _emits(layer: Layer) -> bool:

@@ -1,11 +1,12 @@
 """The one pass of the float model over the samples, and all that is kept of it."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
+from ...runtime.counting import peak
 from ...runtime.graph import Graph
 from ...runtime.layer import Shape
 from ...runtime.layers.weighted import Quantizable
@@ -69,9 +70,11 @@ def survey(
     graph: Graph,
     shapes: dict[str, Shape],
     samples: Samples,
+    results: Sequence[str],
     threads: int | None,
     progress: Progress | None,
 ) -> Survey:
+    """`results` are computed only so that a NaN in the last layers does not go unseen."""
     layers = [
         layer
         for layer in graph
@@ -79,6 +82,7 @@ def survey(
     ]
     origins = [graph.origin(layer.inputs[0]) for layer in layers]
     blobs = list(dict.fromkeys(origins))
+    wanted = list(dict.fromkeys([*blobs, *results]))
     observed = set(spread(len(samples), _MOST_OBSERVED))
     counts = [math.ceil(rows / len(observed)) for rows in rows_wanted(layers)]
     net = Net(graph, threads=1)
@@ -87,16 +91,16 @@ def survey(
         share = _Share({blob: Histogram() for blob in blobs}, [], [])
         for position, _, inputs in chunk:
             share.sample_shapes.append(tuple(x.shape for x in inputs.values()))
-            values = net.peek(inputs, blobs) if blobs else {}
+            values = net.peek(inputs, wanted)
+            for blob in wanted:
+                if not math.isfinite(peak(values[blob])):
+                    raise non_finite_error(graph, inputs, blob)
             for blob, histogram in share.histograms.items():
-                try:
-                    histogram.add(values[blob])
-                except FloatingPointError:
-                    raise non_finite_error(graph, inputs, blob) from None
+                histogram.add(values[blob])
             if position in observed:
                 rng = np.random.default_rng(position)
-                wanted = zip(layers, origins, counts, strict=True)
-                share.glimpses.append([glimpse(x, values[b], n, rng) for x, b, n in wanted])
+                sites = zip(layers, origins, counts, strict=True)
+                share.glimpses.append([glimpse(x, values[b], n, rng) for x, b, n in sites])
         return share
 
     # Histograms and lists merge alike however the samples are cut into chunks.
