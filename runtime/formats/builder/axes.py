@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ...layers.reduction import Reduce
-from .core import Axes, Operand, Value, apply
+from .core import Axes, Operand, Value, apply, check_size
 from .elementwise import binary, broadcast_shapes, unary, with_rank
 from .layout import (
     arrange,
@@ -142,6 +142,7 @@ def pad(
     while pending:
         axis = next(iter(pending))
         size = x.shape[axis]
+        check_size((size + sum(pending[axis]),))
         if mode == "wrap" or (
             mode == "reflect" and is_fixed(size) and max(pending[axis]) >= int(size)
         ):

@@ -71,7 +71,7 @@ class Builder:
     def input(self, name: str, shape: Sequence[int | Size], axes: Sequence[int]) -> Value:
         """An input whose blob has these `axes` of `shape`. The others must have size 1."""
         stored = tuple(shape[axis] for axis in axes) or (1,)
-        _check_size(stored)
+        check_size(stored)
         blob = self._next_blob()
         stated = tuple(map(int, stored)) if is_fixed(*stored) else ()
         self.graph.append(input_layer(name, blob, stated))
@@ -81,7 +81,7 @@ class Builder:
     def constant(self, array: Array) -> Value:
         """A blob with these values, in this shape."""
         array = np.atleast_1d(array)
-        _check_size(array.shape)
+        check_size(array.shape)
         sizes = dict(zip(AXIS_LETTERS[array.ndim], array.shape, strict=True))
         [blob] = self.add("MemoryData", [], [array], **sizes)
         return self.view(blob, array.shape, array.shape, [(axis,) for axis in range(array.ndim)])
@@ -107,7 +107,7 @@ class Builder:
 
     def view(self, blob: str, stored: Dims, shape: Dims, groups: Groups) -> Value:
         """The tensor of `shape` that a new blob holds. Varying sizes now refer to that blob."""
-        _check_size(stored)
+        check_size(stored)
         own = {
             dim: Size(dim.samples, ("blob", blob, letter))
             for dim, letter in zip(stored, AXIS_LETTERS[len(stored)], strict=True)
@@ -155,7 +155,7 @@ def ncnn_name(name: str) -> str:
     return re.sub(r"\s", "_", name).encode()[-230:].decode(errors="ignore") or "_"
 
 
-def _check_size(stored: Dims) -> None:
+def check_size(stored: Dims) -> None:
     if len(stored) > MAX_RANK:
         raise Inexpressible(f"ncnn's blobs have up to {MAX_RANK} axes, and this needs {stored}")
     fixed = [dim for dim in stored if not isinstance(dim, Size)]

@@ -10,7 +10,7 @@ from typing import Any, Literal
 import numpy as np
 
 from ...layer import Array
-from ...layers.convolution import SAME_LOWER, SAME_UPPER, same_pads
+from ...layers.geometry import SAME_LOWER, SAME_UPPER, same_pads
 from .axes import crop, pad, reduce
 from .core import Axes, Value
 from .dense import linear

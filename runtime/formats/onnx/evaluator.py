@@ -16,7 +16,7 @@ from onnx.reference import ReferenceEvaluator
 
 from ...errors import ModelError
 from ...layer import Array
-from ...layers.convolution import resolve_pads, same_pads
+from ...layers.geometry import resolve_pads, same_pads
 from ...layers.weighted import per_channel
 from ...primitives import convolve, convolve_transposed, windows
 from .source import FLOAT_TYPES, Source, attributes, describe, operator_of, reads, widened

@@ -41,7 +41,8 @@ class Source:
 def onnx_files(path: StrPath) -> list[Path]:
     """The .onnx and its external data."""
     tensors = filter(uses_external_data, _parse(path).graph.initializer)
-    places = {entry.value for t in tensors for entry in t.external_data if entry.key == "location"}
+    entries = (entry for tensor in tensors for entry in tensor.external_data)
+    places = {str(entry.value) for entry in entries if entry.key == "location"}
     return [Path(path), *(Path(path).parent / place for place in sorted(places))]
 
 

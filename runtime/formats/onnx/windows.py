@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from ...layers.convolution import SAME_LOWER, SAME_UPPER
+from ...layers.geometry import SAME_LOWER, SAME_UPPER
 
 Pairs = list[tuple[int, int]]
 

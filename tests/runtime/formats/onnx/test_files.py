@@ -111,6 +111,7 @@ def test_the_check_catches_a_wrong_converter(monkeypatch):
         (parse(IMAGE, "y = Conv(x, x)"), "weight` to be a constant"),
         (parse(IMAGE, "c = ConstantOfShape(n) y = Add(x, c)", n=[10**6, 10**6]), "limit"),
         (parse(IMAGE, "y = Tile(x, n)", n=[1, 1, 10**5, 10**5]), "values"),
+        (parse(IMAGE, 'y = Pad<mode="reflect">(x, n)', n=[0] * 7 + [2**33]), "values"),
         (parse("(float[1,3,99999,99999] x) => (float y)", "y = Relu(x)"), "limit"),
     ],
 )
