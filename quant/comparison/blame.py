@@ -3,9 +3,7 @@
 import glob
 import math
 import shlex
-from collections.abc import Callable, Iterable, Sequence
-from functools import partial
-from typing import NamedTuple, TypeVar
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
@@ -21,58 +19,42 @@ from ..parallel import Progress, map_samples, ordered_map
 from ..plan import has_int8_form
 from ..samples import Samples
 from ..statistics import Histogram
-from .alignment import ChannelMap, float_name, has_channels_last, match_blobs
 from .checks import clipped_count
+from .matching import float_name, match_blobs
 from .pair import Pair
 from .result import LayerAnalysis, LayerError, decibels
 from .scoring import energy
-from .twins import coding_scales, float_twin, handing_floats
-
-Blobs = dict[str, Array]
-Item = TypeVar("Item")
-Result = TypeVar("Result")
+from .twins import coding_scales, float_twin, handing_floats, with_clips
+from .walk import Blobs, Step, Walk, noise_ratio
 
 HISTOGRAM_BINS = 96
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 16
 # Bounds on the values held for each model, and on the multiply-adds of all probes.
 _MOST_VALUES, _MOST_WORK = 2**26, 2**40
-# A blob is rescaled if a map of its channels leaves under this share of the difference.
-_EXPLAINED = 0.1
 # The list of layers to keep float ends at this many, at a layer with less than this share of the
 # noise, or when this share of the noise is left.
 _MOST_KEPT, _LEAST_BLAME, _ENOUGH_LEFT = 8, 0.04, 0.25
 
 
-class _Step(NamedTuple):
-    """A layer's input in each sample as if nothing before it were int8, and its output's map."""
-
-    inputs: list[Blobs]
-    channel_map: ChannelMap | None
-    # The share of the float model's blob that its weights alone miss, in the map's terms.
-    miss: float
-
-
 class _Study:
     def __init__(self, pair: Pair, samples: Samples, threads: int) -> None:
         self.pair, self.threads = pair, threads
-        self.twin = Net(float_twin(pair.int8_graph), 1)
-        self.alone = Net(handing_floats(pair.int8_graph), 1)
+        graph, first = pair.float_graph, samples[0]
+        self.matches = match_blobs(pair, float_twin(pair.int8_graph), first)
+        sources = {mine: graph.producer(blob) for mine, blob in self.matches.items()}
+        int8 = with_clips(pair.int8_graph, sources, pair.int8_inputs(first))
+        self.twin, self.alone = Net(float_twin(int8), 1), Net(handing_floats(int8), 1)
         self.scales = coding_scales(pair.int8_graph)
-        first = samples[0]
         sizes = {name: x.shape for name, x in first.items()}
         self.shapes = self.twin.shapes({pair.int8_names[k]: v for k, v in sizes.items()})
-        self.matches = match_blobs(pair, self.twin.graph, first)
         needed = pair.int8_graph.needed_for(pair.int8_names[name] for name in pair.measured)
         self.layers = [x for x in needed if is_int8(x) and x.outputs[0] in self.shapes]
         self.samples = samples.subset(spread(len(samples), self._sample_count(len(samples))))
-        graph = pair.float_graph
         judge = Judge(find_parts(graph, pair.outputs, Net(graph, 1).shapes(sizes)))
-        sources = [graph.producer(blob) for blob in self.matches.values()]
-        self.prober = Prober(graph, sources, judge, self.samples, threads)
-        self.float_net = Net(graph, 1)
-        wanted = list(dict.fromkeys(self.matches.values()))
+        self.prober = Prober(graph, list(sources.values()), judge, self.samples, threads)
+        net, wanted = Net(graph, 1), list(dict.fromkeys(self.matches.values()))
         self.inputs = list(map_samples(lambda x: x.inputs, self.samples, threads))
-        self.expected = self._each(lambda inputs: self.float_net.run(inputs, wanted), self.inputs)
+        self.expected = list(ordered_map(lambda x: net.run(x, wanted), self.inputs, threads))
 
     def _sample_count(self, available: int) -> int:
         values = sum(math.prod(self.shapes[x.outputs[0]]) for x in self.layers)
@@ -80,71 +62,22 @@ class _Study:
         count = min(_MOST_VALUES // max(values, 1), _MOST_WORK // max(work, 1), _MOST_SAMPLES)
         return min(max(count, _FEWEST_SAMPLES), available)
 
-    def _each(self, function: Callable[[Item], Result], items: Iterable[Item]) -> list[Result]:
-        return list(ordered_map(function, items, self.threads))
-
-    def _truth(self, layer: Layer, like: Sequence[Array]) -> list[Array]:
-        """The float model's blobs for this layer's output, in the shapes of `like`."""
-        blob = self.matches[layer.outputs[0]]
-        return [x[blob].reshape(y.shape) for x, y in zip(self.expected, like, strict=True)]
-
-    def walk(self, rescaled: bool) -> list[_Step]:
-        """Run the float twin, and put the float model's values back after each int8 layer.
-
-        If the model is `rescaled`, they go back through a map that is fitted on the way.
-        """
-        graph = self.twin.graph
-        pinned = {graph.origin(self.pair.int8_names[name]) for name in self.pair.measured}
-        known = [self.pair.int8_inputs(inputs) for inputs in self.inputs]
-        steps = []
-        for layer in self.layers:
-            blob = layer.outputs[0]
-            between = graph.needed_for(layer.outputs, known[0])
-            entries = {name for x in between for name in x.inputs if name in known[0]}
-            wanted = list(dict.fromkeys([*layer.inputs, *layer.outputs]))
-            given = [{name: blobs[name] for name in sorted(entries)} for blobs in known]
-            results = self._each(partial(self.twin.run, outputs=wanted), given)
-            ideal = found = [result[blob] for result in results]
-            channel_map, miss = None, 0.0
-            if blob in self.matches:
-                ideal = truth = self._truth(layer, found)
-                if rescaled and blob not in pinned:
-                    last_axis = has_channels_last(layer, found[0].shape)
-                    channel_map = ChannelMap.fit(truth, found, last_axis)
-                    ideal = [channel_map.forward(x) for x in truth]
-                miss = _noise_ratio(truth, _mapped_back(found, channel_map))
-            for blobs, result, value in zip(known, results, ideal, strict=True):
-                blobs.update(result | {blob: value})
-            inputs = [{name: result[name] for name in layer.inputs} for result in results]
-            steps.append(_Step(inputs, channel_map, miss))
-        return steps
-
-    def align(self) -> tuple[bool, list[_Step]]:
-        """Whether the model is rescaled, and its steps.
-
-        A map would hide a fault in one layer's weights. But a rescaling always shows in two
-        layers, the one that makes it and the one that undoes it.
-        """
-        plain = [step.miss for step in self.walk(rescaled=False)]
-        steps = self.walk(rescaled=True)
-        explained = [
-            miss > 1e-4 and step.miss < _EXPLAINED * miss
-            for miss, step in zip(plain, steps, strict=True)
-        ]
-        if sum(explained) >= 2:
-            return True, steps
-        del steps
-        return False, self.walk(rescaled=False)
+    def align(self) -> tuple[bool, list[Step]]:
+        pair, graph = self.pair, self.twin.graph
+        truths = {mine: [x[blob] for x in self.expected] for mine, blob in self.matches.items()}
+        pinned = {graph.origin(pair.int8_names[name]) for name in pair.measured}
+        inputs = [pair.int8_inputs(x) for x in self.inputs]
+        return Walk(self.twin, self.layers, inputs, truths, pinned, self.threads).steps()
 
     def run_alone(self, layer: Layer, inputs: Blobs) -> Array:
         """The layer's float output in int8 arithmetic."""
         name = layer.inputs[0]
         is_other = layer in self.scales and self.scales[layer] != layer.weights["input_scale"][0]
         if is_other and inputs[name].dtype != np.int8:
-            inputs = {name: quantize(inputs[name], np.float32(self.scales[layer]))}
+            inputs = {name: quantize(inputs[name], self.scales[layer])}
         return np.nan_to_num(self.alone.run(inputs, layer.outputs[:1])[layer.outputs[0]])
 
-    def accumulated(self, steps: Sequence[_Step]) -> list[float | None]:
+    def accumulated(self, steps: Sequence[Step]) -> list[float | None]:
         """Each layer's noise ratio within the whole int8 model."""
         net = Net(self.pair.int8_graph, 1)
         wanted = list(dict.fromkeys(name for layer in self.layers for name in layer.inputs))
@@ -155,11 +88,12 @@ class _Study:
                 if layer.outputs[0] in self.matches:
                     found = self.run_alone(layer, {name: blobs[name] for name in layer.inputs})
                     truth = self.expected[index][self.matches[layer.outputs[0]]]
-                    (found,) = _mapped_back([found], step.channel_map)
+                    found = step.back(found)
                     rows.append((energy(truth), energy(found - truth.reshape(found.shape))))
             return rows
 
-        sums = iter(np.sum(self._each(energies, range(len(self.inputs))), axis=0).tolist())
+        by_sample = list(ordered_map(energies, range(len(self.inputs)), self.threads))
+        sums = iter(np.sum(by_sample, axis=0).tolist())
         return [
             decibels(*next(sums)) if x.outputs[0] in self.matches else None for x in self.layers
         ]
@@ -178,13 +112,13 @@ class _Study:
             noise += prober.judge.noise(prober.expected[index], net.peek(inputs, parts))
         return prober.judge.ratio(noise, prober.signal)
 
-    def measure(self, layer: Layer, step: _Step, accumulated: float | None) -> LayerError:
+    def measure(self, layer: Layer, step: Step, accumulated: float | None) -> LayerError:
         """Its `blame` is still its own noise ratio, not yet a share of all layers'."""
         blob = self.matches.get(layer.outputs[0])
         own = effect = None
         if blob:
-            found = _mapped_back([self.run_alone(layer, x) for x in step.inputs], step.channel_map)
-            own = decibels(1, _noise_ratio(self._truth(layer, found), found))
+            found = [step.back(self.run_alone(layer, x)) for x in step.inputs]
+            own = decibels(1, noise_ratio([x[blob] for x in self.expected], found))
             effect = self.effect(blob, found)
         histogram, clipped, scale = Histogram(), 0, self.scales.get(layer)
         for inputs in step.inputs:
@@ -206,15 +140,6 @@ class _Study:
             clipped=clipped / max(histogram.total, 1),
             histogram=counts.round().astype(int).tolist(),
         )
-
-
-def _mapped_back(found: list[Array], channel_map: ChannelMap | None) -> list[Array]:
-    return [channel_map.back(x) for x in found] if channel_map else found
-
-
-def _noise_ratio(truth: Sequence[Array], found: Sequence[Array]) -> float:
-    noise = sum(energy(y - x) for x, y in zip(truth, found, strict=True))
-    return noise / max(sum(map(energy, truth)), 1e-200)
 
 
 def analyse_layers(

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -14,7 +15,7 @@ _BLUE, _ORANGE, _RED, _GREY = "#2f6fb3", "#e08a1e", "#c9302c", "#9aa5b1"
 # Above this, a layer is as good as exact, and would only squeeze the others together.
 _MOST_DB = 60
 _LABELLED_LAYERS = 5
-_STYLE = {
+_STYLE: dict[Any, Any] = {
     "font.size": 10,
     "font.family": "sans-serif",
     "font.sans-serif": ["DejaVu Sans", "Arial"],

@@ -19,6 +19,8 @@ _WATCHED_SAMPLES = 16
 _MOST_CLIPPED = 0.1
 # A peak at this level leaves more than three of the eight bits unused.
 _FEWEST_LEVELS = 12
+_MOST_SATURATED = 0.25
+_MOST_NAMED = 4
 _FP16_MAX = float(np.finfo(np.float16).max)
 _SAME_PREPROCESSING = (
     "Calibration and this test probably differ in mean or norm: use the app's own in both."
@@ -82,7 +84,27 @@ def _first_layers(graph: Graph) -> Iterator[Layer]:
             quantized.update(layer.outputs)
 
 
+def _odd_scales(graph: Graph, analysis: LayerAnalysis) -> Iterator[str]:
+    """Scales that no calibration would choose, whether or not they harm these samples."""
+    for layer in graph:
+        if (weight := layer.weights.get("weight")) is not None and weight.dtype == np.int8:
+            levels = np.abs(weight.reshape(len(weight), -1))
+            if 0 < levels.max() < _FEWEST_LEVELS:
+                yield f"the weights of {layer.name} reach only level {levels.max()}"
+            elif levels.shape[1] >= 8 and (full := np.mean(levels == INT8_MAX)) > _MOST_SATURATED:
+                yield f"{full:.0%} of the weights of {layer.name} are clipped"
+    for found in analysis.layers:
+        if found.clipped > _MOST_SATURATED:
+            yield f"{found.clipped:.0%} of the input of {found.name} is clipped"
+        elif found.threshold and 0 < found.peak / found.threshold < _FEWEST_LEVELS / INT8_MAX:
+            level = INT8_MAX * found.peak / found.threshold
+            yield f"the input of {found.name} reaches only level {level:.0f}"
+
+
 def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Notice]:
+    if analysis and (odd := list(_odd_scales(graph, analysis))):
+        more = f", and {len(odd) - _MOST_NAMED} more" * (len(odd) > _MOST_NAMED)
+        yield Notice("odd-scale", f"{'; '.join(odd[:_MOST_NAMED])}{more}. Check those scales.")
     if not any(map(is_int8, graph)):
         yield Notice("not-quantized", "the second model has no int8 layer.")
     names = [x.name for x in graph if x.weights.get("input_scale", np.zeros(1))[0] > _FP16_MAX]

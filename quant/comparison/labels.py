@@ -1,7 +1,9 @@
 """Reading lists of labels, and finding the entry that belongs to each sample."""
 
 import csv
+import os
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from pathlib import Path, PurePosixPath
 from typing import Generic, NamedTuple, TypeVar
@@ -12,6 +14,7 @@ from ..listing import MAX_LIST_BYTES, SAMPLE_SUFFIXES
 from ..samples import Samples
 
 T = TypeVar("T")
+Parts = tuple[str, ...]
 
 _MOST_MISSING_SHOWN = 5
 _SUFFIXES = "|".join(re.escape(suffix) for suffix in sorted(SAMPLE_SUFFIXES))
@@ -33,27 +36,43 @@ class FileIndex(Generic[T]):
     """Finds a file's entry by the longest end of its path, as sets get moved and converted."""
 
     def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
-        self._by_stem: dict[str, list[tuple[tuple[str, ...], T]]] = {}
+        self._by_stem: dict[str, dict[Parts, list[T]]] = {}
         for name, value in entries:
             parts = _backwards(name)
-            self._by_stem.setdefault(parts[0], []).append((parts, value))
+            self._by_stem.setdefault(parts[0], {}).setdefault(parts, []).append(value)
 
-    def find(self, path: Path) -> list[T]:
-        """All the entries that fit equally well."""
-        mine = _backwards(path.absolute().as_posix())
-        fits = [(_fit(mine, parts), value) for parts, value in self._by_stem.get(mine[0], [])]
-        best = max((fit for fit, _ in fits), default=None)
-        return [value for fit, value in fits if fit == best]
+    def find(self, paths: Sequence[Path]) -> list[list[T]]:
+        """For each file, all the entries that fit it equally well, and no other file as well."""
+        files = [_backwards(path.absolute().as_posix()) for path in paths]
+        chosen = {file: _best_fits(file, self._by_stem.get(file[0], {})) for file in files}
+        claims = defaultdict(list)
+        for file, names in chosen.items():
+            for name in names:
+                claims[name].append(file)
+        owners = {name: _best_fits(name, rivals) for name, rivals in claims.items()}
+        return [
+            [x for name in chosen[file] if owners[name] == [file] for x in self._values(name)]
+            for file in files
+        ]
+
+    def _values(self, name: Parts) -> list[T]:
+        return self._by_stem[name[0]][name]
 
 
-def _backwards(name: str) -> tuple[str, ...]:
+def _best_fits(name: Parts, others: Iterable[Parts]) -> list[Parts]:
+    fits = {other: _fit(name, other) for other in others}
+    best = max(fits.values(), default=None)
+    return [other for other, fit in fits.items() if fit == best]
+
+
+def _backwards(name: str) -> Parts:
     """The stem, the suffix, and then the folders from the innermost."""
     path = PurePosixPath(name.replace("\\", "/").lower())
     stem, suffix = (path.stem, path.suffix) if path.suffix in SAMPLE_SUFFIXES else (path.name, "")
     return stem, suffix, *path.parts[-2::-1]
 
 
-def _fit(mine: Sequence[str], theirs: Sequence[str]) -> tuple[int, bool, bool]:
+def _fit(mine: Parts, theirs: Parts) -> tuple[int, bool, bool]:
     """The folders in common, whether those are all that the entry has, and the same suffix."""
     same = [a == b for a, b in zip(mine[2:], theirs[2:], strict=False)]
     return [*same, False].index(False), all(same), mine[1] == theirs[1]
@@ -69,9 +88,11 @@ def sample_paths(samples: Samples, source: StrPath) -> list[Path]:
 def one_each(index: FileIndex[T], samples: Samples, source: StrPath) -> list[list[T]]:
     """The entries that fit each sample. Every sample must have one."""
     paths = sample_paths(samples, source)
-    found = [index.find(path) for path in paths]
+    found = index.find(paths)
     if missing := [str(path) for path, entries in zip(paths, found, strict=True) if not entries]:
         more = ", ..." * (len(missing) > _MOST_MISSING_SHOWN)
+        if len({path.stem for path in paths}) < len(set(paths)):
+            more += ". Samples that share a name need their folders in the labels"
         raise DataError(
             f"{source}: it has no label for {len(missing)} of the {len(paths)} samples: "
             f"{', '.join(missing[:_MOST_MISSING_SHOWN])}{more}"
@@ -115,7 +136,7 @@ def read_labels(
 
     With `free_text`, all the rest of a line is its label.
     """
-    if not isinstance(source, str | Path):
+    if not isinstance(source, str | os.PathLike):
         labels = [Label(str(item), f"label {index}") for index, item in enumerate(source)]
         return _in_order(labels, samples, "the labels")
     if Path(source).is_dir():

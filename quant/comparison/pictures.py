@@ -9,7 +9,7 @@ from PIL import Image, ImageDraw, ImageFont
 from ...runtime.layer import Array
 from ...runtime.preprocess import PIXEL_FORMS, Preprocessing
 
-KEPT, LOST, GAINED = "#1a9850", "#d7191c", "#2166f3"
+KEPT, LOST, GAINED = "#1fbf5c", "#d7191c", "#2166f3"
 
 _SIDE = 480
 _GOLDEN_TURN = 0.618034
@@ -48,13 +48,13 @@ def with_boxes(
 ) -> Image.Image:
     """`corners` are in shares of the picture. Boxes that changed are drawn over the others."""
     picture = picture.copy()
-    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(13)
+    pen, font = ImageDraw.Draw(picture), ImageFont.load_default(19)
     boxes = np.sort((corners.clip(0, 1) * np.tile(picture.size, 2)).reshape(-1, 2, 2), axis=1)
     items = zip(boxes.reshape(-1, 4).tolist(), captions, colours, strict=True)
     for box, caption, colour in sorted(items, key=lambda item: item[2] != KEPT):
-        pen.rectangle(box, outline=colour, width=2 if colour == KEPT else 3)
+        pen.rectangle(box, outline=colour, width=3 if colour == KEPT else 4)
         if colour != KEPT:
-            corner = (min(box[0], picture.width - font.getlength(caption)), max(box[1] - 16, 0))
+            corner = (min(box[0], picture.width - font.getlength(caption)), max(box[1] - 22, 0))
             pen.rectangle(pen.textbbox(corner, caption, font, stroke_width=2), fill=colour)
             pen.text(corner, caption, "white", font)
     return picture

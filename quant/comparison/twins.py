@@ -1,12 +1,19 @@
 """Other forms of an int8 model's layers, with which each layer can be studied alone."""
 
+from collections.abc import Mapping
+
 import numpy as np
 
+from ...runtime.activations import Activation
 from ...runtime.graph import Graph
-from ...runtime.layer import Array, Layer
+from ...runtime.layer import FLOAT_MAX, Array, Layer
 from ...runtime.layers.convolution import Convolution
+from ...runtime.layers.elementwise import Clip, ReLU
 from ...runtime.layers.products import SelfScaling
 from ...runtime.layers.weighted import REQUANTIZE, Quantizable, per_channel
+from ...runtime.net import Net
+from ...runtime.primitives import INT8_MAX
+from ..auto.affine import activation_of
 from ..inspection import int8_blobs, is_int8
 
 
@@ -24,12 +31,48 @@ def handing_floats(graph: Graph) -> Graph:
     return Graph(layers)
 
 
+def with_clips(
+    graph: Graph, float_layers: Mapping[str, Layer], inputs: Mapping[str, Array]
+) -> Graph:
+    """The same model, with a Clip on each layer that leaves its ReLU to requantization's clamp.
+
+    `float_layers` has, by an int8 layer's output, the float model's layer that makes that blob.
+    """
+    graph = graph.copy()
+    bare = {
+        layer: sides
+        for layer in graph
+        if isinstance(layer, Quantizable) and layer.requantizes and not layer.activation_type
+        if (sides := _bounded_sides(float_layers.get(layer.outputs[0])))
+    }
+    if not bare:
+        return graph
+    levels = Net(graph, 1).run(inputs, [layer.outputs[0] for layer in bare])
+    for layer, sides in bare.items():
+        limit = INT8_MAX / float(layer.weights["output_scale"][0])
+        bounds, values = [-limit, limit], levels[layer.outputs[0]]
+        if sides == 1:
+            # The blob may be negated. The ReLU's side is the one where values pile up.
+            is_low = np.sum(values == -INT8_MAX) >= np.sum(values == INT8_MAX)
+            bounds = [-limit, FLOAT_MAX] if is_low else [-FLOAT_MAX, limit]
+        layer.activation_type, layer.activation_params = Activation.CLIP, bounds
+    return graph
+
+
+def _bounded_sides(layer: Layer | None) -> int:
+    fused = activation_of(layer) if layer else Activation.NONE
+    if isinstance(layer, Clip) or fused == Activation.CLIP:
+        return 2
+    return int(isinstance(layer, ReLU) or fused == Activation.RELU)
+
+
 def coding_scales(graph: Graph) -> dict[Layer, float]:
     """For each layer with a fixed input scale, the scale at which its input is really rounded.
 
     Where an earlier layer hands it int8, that layer's scale counts, whether or not the two agree.
     """
-    narrow, scales = int8_blobs(graph), {}
+    narrow = int8_blobs(graph)
+    scales: dict[Layer, float] = {}
     for layer in graph:
         if isinstance(layer, Quantizable) and is_int8(layer):
             source = graph.producer(layer.inputs[0])
@@ -66,7 +109,7 @@ def _in_float(layer: Layer) -> Layer:
             twin.weights["weight"] = _divided(weight, scales)
         if isinstance(twin, Convolution):
             # On int8, the pad value is a level.
-            level = np.float32([int(twin.pad_value)])
+            level = np.array([int(twin.pad_value)], np.float32)
             twin.pad_value = float(_divided(level, twin.weights["input_scale"])[0])
         twin.int8_scale_term = 0
     return twin

@@ -46,7 +46,7 @@ def read_truth(source: StrPath, samples: Samples, names: Sequence[str]) -> list[
     if not Path(source).is_dir():
         raise DataError(f"{source}: boxes must be a COCO .json, or a folder of YOLO .txt files")
     index = files_by_sample(source, [".txt"])
-    found = [index.find(path) for path in sample_paths(samples, source)]
+    found = index.find(sample_paths(samples, source))
     if not any(found):
         raise DataError(f"{source}: it has no .txt file that is named like one of the images")
     # In this format, a picture without objects needs no file.

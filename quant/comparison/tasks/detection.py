@@ -1,6 +1,6 @@
 """Detectors: the boxes that are kept, lost and gained, and mAP."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 from PIL.Image import Image
@@ -69,7 +69,7 @@ class Detection(Task):
             truth = self.truth[position].in_pixels(*place.source)
             counts["boxes"] = [(truth, *(_in_source(boxes, place) for boxes in both))]
         else:
-            counts["boxes"] = [(before * np.float32([1, 1, 1, 1, 0, 1]), both[1])]
+            counts["boxes"] = [(before * (np.arange(6) != SCORE), both[1])]
         harm = before[~found, SCORE].sum() + after[~taken, SCORE].sum()
         return Finding(counts, float(harm), f"boxes: {kept} kept, {lost} lost, {gained} gained")
 
@@ -89,7 +89,7 @@ class Detection(Task):
             Metric("boxes_gained", "boxes gained", gained, "count"),
         ]
 
-    def _precisions(self, truths: list[Array], *models: list[Array]) -> Iterator[Metric]:
+    def _precisions(self, truths: Sequence[Array], *models: Sequence[Array]) -> Iterator[Metric]:
         results = [average_precision(truths, found) for found in models]
         for index, (key, title) in enumerate((("map", "mAP"), ("map50", "mAP at IoU 0.5"))):
             before, after = results[0][index], results[-1][index]
@@ -125,7 +125,7 @@ class Detection(Task):
         return change_verdict(metrics, "map", "mAP", verdict)
 
     def _captions(self, boxes: Array) -> list[str]:
-        return [f"{self.reading.class_name(int(x[CLASS]))} {x[SCORE]:.0%}" for x in boxes]
+        return [f"{self.reading.class_name(int(x[CLASS]))} ({x[SCORE]:.0%})" for x in boxes]
 
     def describe_source(
         self, position: int, size: Size, outputs: Outputs, count: int | None

@@ -1,17 +1,11 @@
-"""Finding the float model's blob for each int8 layer, and the map between their values.
+"""Finding the float model's blob for each int8 layer, though a quantizer may fuse and rename."""
 
-A quantizer may fuse layers, rename blobs, and scale, negate or shift each channel of an inner blob.
-None of that is an error, so the analysis first learns it.
-"""
-
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Mapping
 
 import numpy as np
 
 from ...runtime.graph import Graph
 from ...runtime.layer import Array, Layer, Shape
-from ...runtime.layers.convolution import Convolution
 from ...runtime.layers.wiring import Input, Split
 from ...runtime.net import Net
 from ..inspection import is_int8
@@ -21,55 +15,6 @@ from .pair import Pair
 # Under this correlation, a blob of another name is not taken for the same one.
 _LEAST_CORRELATION = 0.5
 _MOST_PIXELS = 4096
-
-
-class ChannelMap(NamedTuple):
-    """`int8 model's value = gain * float model's value + offset`, for each channel."""
-
-    gain: Array
-    offset: Array
-    # Bounds on the way back, for the nearly dead channels, whose gain is a guess.
-    low: Array
-    high: Array
-
-    @classmethod
-    def fit(cls, expected: Sequence[Array], found: Sequence[Array], last_axis: bool) -> Self:
-        """It matches each channel's mean and spread. Least squares would shrink a noisy one."""
-        x, y = (
-            np.concatenate([_by_channel(blob, last_axis) for blob in blobs], axis=1, dtype=float)
-            for blobs in (expected, found)
-        )
-        x_mean, y_mean = x.mean(axis=1), y.mean(axis=1)
-        x, y = x - x_mean[:, None], y - y_mean[:, None]
-        xx, yy, xy = (np.einsum("ij,ij->i", a, b) for a, b in ((x, x), (y, y), (x, y)))
-        alive = (xx > 1e-12 * np.square(x_mean)) & (yy > 1e-12 * np.square(y_mean)) & (xy != 0)
-        gain = np.ones(len(x))
-        gain[alive] = np.sqrt(yy[alive] / xx[alive]) * np.sign(xy[alive])
-        gain[~alive] = np.median(gain[alive]) if alive.any() else 1
-        gain[gain == 0] = 1
-        shape = (-1,) if last_axis else (-1, *[1] * (expected[0].ndim - 1))
-        low, high = (
-            extreme([extreme(_by_channel(blob, last_axis, True), axis=1) for blob in expected], 0)
-            for extreme in (np.min, np.max)
-        )
-        rows = (gain, y_mean - gain * x_mean, 2 * low - high, 2 * high - low)
-        return cls(*(row.astype(np.float32).reshape(shape) for row in rows))
-
-    def forward(self, expected: Array) -> Array:
-        return expected * self.gain + self.offset
-
-    def back(self, found: Array) -> Array:
-        return ((found - self.offset) / self.gain).clip(self.low, self.high)
-
-
-def _by_channel(blob: Array, last_axis: bool, whole: bool = False) -> Array:
-    rows = blob.reshape(-1, blob.shape[-1]).T if last_axis else blob.reshape(len(blob), -1)
-    # An odd step does not fall on the same columns of every row.
-    return rows if whole else rows[:, :: rows.shape[1] // _MOST_PIXELS | 1]
-
-
-def has_channels_last(layer: Layer, shape: Shape) -> bool:
-    return len(shape) == 2 and not isinstance(layer, Convolution)
 
 
 def match_blobs(pair: Pair, twin: Graph, inputs: Mapping[str, Array]) -> dict[str, str]:
@@ -105,6 +50,11 @@ def match_blobs(pair: Pair, twin: Graph, inputs: Mapping[str, Array]) -> dict[st
     return matches
 
 
+def thinned(rows: Array) -> Array:
+    """Enough of each row for its statistics. An odd step avoids a picture's same columns."""
+    return rows[:, :: rows.shape[1] // _MOST_PIXELS | 1].astype(float)
+
+
 def _squeezed(shape: Shape) -> Shape:
     return tuple(size for size in shape if size != 1)
 
@@ -112,7 +62,7 @@ def _squeezed(shape: Shape) -> Shape:
 def _correlation(expected: Array, found: Array) -> float:
     """The mean over channels, as each may have its own gain; or overall, if they are single."""
     rows = len(found) if found.ndim > 2 and found[0].size > 1 else 1
-    x, y = (_by_channel(blob.reshape(rows, -1), False).astype(float) for blob in (expected, found))
+    x, y = (thinned(blob.reshape(rows, -1)) for blob in (expected, found))
     x, y = x - x.mean(axis=1, keepdims=True), y - y.mean(axis=1, keepdims=True)
     norms = np.linalg.norm(x, axis=1) * np.linalg.norm(y, axis=1)
     alive = norms > 0

@@ -1,0 +1,166 @@
+import shlex
+
+import numpy as np
+import pytest
+
+from ncnnq.quant import Plan, calibrate, compare, quantize, read_table
+from ncnnq.quant.comparison.blame import keep_float_arguments
+from ncnnq.quant.convert import convert
+from ncnnq.quant.optimize import optimize
+from ncnnq.quant.plan import matching_layers
+from ncnnq.runtime import Net, load_graph
+from ncnnq.runtime.activations import Activation
+from ncnnq.runtime.layers.elementwise import ReLU
+from ncnnq.runtime.layers.normalization import BatchNorm
+from ncnnq.runtime.layers.recurrent import LSTM
+from support.comparing import analyse, corpus_data, spoiled, to_int8
+from support.corpus import model_path, needs_corpus
+from support.graphs import graph_of, noise
+from support.pipeline import arrays, conv, layer_named, small_model, sqnr
+
+DATA = arrays(6)
+MODEL = graph_of(*list(small_model())[:-1], conv("out", "last", 4, 8, 3))
+PLAN = calibrate(MODEL, DATA, method="minmax")
+
+
+def blobs(graph, name):
+    net = Net(graph, 1)
+    return np.array([net.run({"data": x}, [name])[name] for x in DATA])
+
+
+def figures(analysis):
+    return [(x.own_sqnr_db, x.accumulated_sqnr_db, x.effect_sqnr_db) for x in analysis.layers]
+
+
+def test_figures_are_those_of_models_built_for_each_layer():
+    plan = spoiled(PLAN, "depthwise", inputs=4)
+    whole = convert(MODEL, plan, keep_blobs=["first", "depthwise", "last"])
+    analysis = analyse(MODEL, convert(MODEL, plan), DATA)
+    assert not analysis.rescaled
+    for found in analysis.layers:
+        layer = layer_named(MODEL, found.name)
+        alone = convert(MODEL, Plan({found.name: plan.layers[found.name]}))
+        (blob,), inputs = layer.outputs, np.abs(blobs(MODEL, layer.inputs[0]))
+        expected = blobs(MODEL, blob)
+        assert found.own_sqnr_db == pytest.approx(sqnr(blobs(alone, blob), expected), abs=0.05)
+        assert found.accumulated_sqnr_db == pytest.approx(sqnr(blobs(whole, blob), expected), 1e-3)
+        out, moved = blobs(MODEL, "out"), blobs(alone, "out")
+        mean = out.mean(axis=(1, 2, 3), keepdims=True)
+        assert found.effect_sqnr_db == pytest.approx(sqnr(moved - mean, out - mean), abs=0.1)
+        scale = plan.layers[found.name].input_scale
+        assert found.clipped == pytest.approx(np.mean(inputs * scale >= 127.5), abs=1e-3)
+        assert (found.threshold, found.peak) == pytest.approx((127 / scale, inputs.max()), 1e-4)
+        assert sum(found.histogram) == pytest.approx(np.count_nonzero(inputs), rel=0.01)
+    assert sum(layer.blame for layer in analysis.layers) == pytest.approx(1)
+
+
+@pytest.mark.parametrize("name", ["first", "depthwise", "last", "out"])
+@pytest.mark.parametrize("slip", [{"inputs": 20}, {"inputs": 0.05}, {"weights": 20}])
+def test_a_spoiled_layer_ranks_first(name, slip):
+    assert analyse(MODEL, convert(MODEL, spoiled(PLAN, name, **slip)), DATA).keep_float == [name]
+
+
+@pytest.mark.parametrize("key", ["input_scale", "weight_scales"])
+def test_a_scale_spoiled_in_the_bin_is_not_taken_for_a_rescaling(key):
+    int8 = convert(MODEL, PLAN)
+    weights = layer_named(int8, "depthwise").weights
+    weights[key] = weights[key] * 20
+    analysis = analyse(MODEL, int8, DATA)
+    assert (analysis.rescaled, analysis.keep_float) == (False, ["depthwise"])
+
+
+@pytest.mark.parametrize(
+    "slip", [{"inputs": 20}, {"inputs": 0.05}, {"weights": 20}, {"weights": 0.05}]
+)
+def test_an_odd_scale_is_named(slip):
+    int8 = convert(MODEL, spoiled(PLAN, "last", **slip))
+    (warning,) = compare(MODEL, int8, DATA, layers=True).warnings
+    assert (warning.name, "of last" in warning.message) == ("odd-scale", True)
+
+
+def test_rescaled_channels_are_mapped_back():
+    """Powers of two, undone by the weight scales, leave the int8 arithmetic as it was."""
+    int8 = convert(MODEL, PLAN, keep_blobs=["first", "depthwise", "last"])
+    rescaled = int8.copy()
+    for maker, reader, gain in (("first", "depthwise", 8), ("depthwise", "last", -0.25)):
+        made, read = (layer_named(rescaled, name).weights for name in (maker, reader))
+        made["weight_scales"], made["bias"] = made["weight_scales"] / gain, made["bias"] * gain
+        read["input_scale"] = read["input_scale"] / gain
+        read["weight_scales"] = read["weight_scales"] * gain
+    plain, mapped = analyse(MODEL, int8, DATA), analyse(MODEL, rescaled, DATA)
+    assert mapped.rescaled
+    np.testing.assert_allclose(figures(mapped), figures(plain), atol=1)
+
+
+def uneven_model():
+    graph = graph_of(
+        conv("a", "data", 3, 8, 3),
+        BatchNorm("norm", ["a"], ["norm"], channels=8),
+        ReLU("relu", ["norm"], ["relu"]),
+        conv("b", "relu", 8, 8, 3, activation_type=Activation.RELU),
+        conv("out", "b", 8, 8),
+    )
+    gains = np.geomspace(0.03, 30, 8, dtype=np.float32)
+    norm, reader = layer_named(graph, "norm").weights, layer_named(graph, "b").weights
+    norm["slope"], norm["bias"] = norm["slope"] * gains, norm["bias"] * gains
+    reader["weight"] = reader["weight"] / gains[:, None, None]
+    return graph
+
+
+def test_a_fused_and_equalized_model_adds_up_to_its_measured_error():
+    graph = uneven_model()
+    int8 = quantize(graph, arrays(24), int8_share=1, threads=1).graph
+    analysis = analyse(graph, int8, DATA)
+    assert analysis.rescaled
+    assert [layer.float_name for layer in analysis.layers] == ["a", "b", "out"]
+    assert min(layer.own_sqnr_db for layer in analysis.layers) > 28
+    total = -10 * np.log10(sum(10 ** (-layer.effect_sqnr_db / 10) for layer in analysis.layers))
+    expected = blobs(graph, "out")
+    mean = expected.mean(axis=(1, 2, 3), keepdims=True)
+    assert total == pytest.approx(sqnr(blobs(int8, "out") - mean, expected - mean), abs=1)
+
+    for key in ("input_scale", "weight_scales"):
+        broken = int8.copy()
+        weights = layer_named(broken, "b").weights
+        weights[key] = weights[key] * 20
+        assert analyse(graph, broken, DATA).keep_float == ["b"]
+
+
+def test_a_model_of_another_converter_is_matched_by_its_values():
+    graph = uneven_model()
+    fused = optimize(graph)
+    int8 = convert(fused, spoiled(calibrate(fused, DATA, method="minmax"), "b", inputs=0.05))
+    expected = analyse(graph, int8, DATA)
+    for number, layer in enumerate(int8):
+        layer.name = f"layer{number}"
+        int8.rename_blob(layer.outputs[0], str(number))
+    found = analyse(graph, int8, DATA)
+    assert found.keep_float == expected.keep_float == ["b"]
+    assert figures(found) == figures(expected)
+
+
+def test_a_layer_that_scales_at_run_time_has_no_threshold():
+    graph = graph_of(LSTM("lstm", ["data"], ["out"], num_output=8, weight_data_size=8 * 4 * 6))
+    data = [noise((5, 6), seed) for seed in range(3)]
+    (layer,) = analyse(graph, to_int8(graph, data), data).layers
+    assert (layer.threshold, layer.clipped) == (None, 0)
+    assert 25 < layer.own_sqnr_db == pytest.approx(layer.accumulated_sqnr_db)
+
+
+@pytest.mark.parametrize("name", ["$(reboot)", "a'b;c", "head.*", "x[0]", "--help", "层"])
+def test_the_list_names_exactly_its_layers_in_a_shell(name):
+    layers = [conv(label, "data", 3, 1) for label in (name, "head.1", "x0")]
+    (word,) = shlex.split(keep_float_arguments([name]))
+    assert matching_layers(layers, [word.removeprefix("--keep-float=")]) == [name]
+
+
+@needs_corpus
+@pytest.mark.parametrize(
+    "name", ["squeezenet", "resnet18", "mobilenetv2", "ultraface_rfb", "yolov5n"]
+)
+def test_a_spoiled_layer_of_a_real_model_ranks_first(name):
+    graph = load_graph(model_path(name))
+    plan = read_table(graph, model_path(name).with_name("upstream-kl.table"))
+    layer = list(plan.int8_layers)[len(plan.int8_layers) // 4]
+    int8 = convert(graph, spoiled(plan, layer, inputs=20))
+    assert analyse(graph, int8, *corpus_data(name, 2)).ranked[0].name == layer
