@@ -15,7 +15,6 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Array, Layer
 from ...runtime.layers.convolution import Convolution
 from ...runtime.layers.weighted import Quantizable
-from ...runtime.layers.wiring import Input
 from ...runtime.net import Net
 from ..parallel import ordered_map
 from .matching import thinned
@@ -23,11 +22,12 @@ from .scoring import energy
 
 Blobs = dict[str, Array]
 
-# Rounded weights alone miss less than this share of a blob's energy.
-_SOUND_MISS = 0.01
+# Rounded weights alone miss less than the first share of a blob's energy, and never the second.
+_SOUND_MISS, _FAULTY_MISS = 0.01, 0.03
 # A map or a repair is believed if it leaves less than this share of the miss.
 _EXPLAINED = 0.1
-_MOST_REPAIRS = 3
+_LEAST_RESCALING = 0.05
+_MOST_SEARCHES, _SEARCH_SAMPLES = 3, 4
 
 
 class ChannelMap(NamedTuple):
@@ -103,75 +103,98 @@ class Walk:
         A map would hide a fault in one layer's weights. But a rescaling always shows in two
         layers: the one that makes it, and the one that undoes it.
         """
-        plain = self._run(rescaled=False)
+        plain, _ = self._run(self.twin, rescaled=False)
         if sum(step.miss > _SOUND_MISS for step in plain) < 2:
             return False, plain
-        mapped = self._run(rescaled=True)
-        explained = [
-            before.miss > _SOUND_MISS and after.miss < _EXPLAINED * before.miss
-            for before, after in zip(plain, mapped, strict=True)
-        ]
-        worsened = [
-            after.miss > _SOUND_MISS and before.miss < _EXPLAINED * after.miss
-            for before, after in zip(plain, mapped, strict=True)
-        ]
-        if sum(explained) >= 2 + sum(worsened):
-            return True, mapped
-        return False, plain
+        mapped, known = self._run(self.twin, rescaled=True)
+        if not any(map(_shows_rescaling, plain, mapped)):
+            return False, plain
+        misses = zip(self.layers, mapped, strict=True)
+        for layer in [layer for layer, step in misses if step.miss > _FAULTY_MISS][:_MOST_SEARCHES]:
+            if mended := self._mended(layer, known[:_SEARCH_SAMPLES]):
+                mapped, known = self._run(Net(mended, 1), rescaled=True)
+                break
+        return (True, mapped) if sum(map(_shows_rescaling, plain, mapped)) >= 2 else (False, plain)
 
-    def _run(self, rescaled: bool) -> list[Step]:
-        known, steps, repairs = [dict(blobs) for blobs in self.inputs], [], 0
+    def _run(self, twin: Net, rescaled: bool) -> tuple[list[Step], list[Blobs]]:
+        known, steps = [dict(blobs) for blobs in self.inputs], []
         for layer in self.layers:
-            blob = layer.outputs[0]
-            between = self.twin.graph.needed_for(layer.outputs, known[0])
-            entries = sorted({name for x in between for name in x.inputs if name in known[0]})
-            run = partial(self.twin.run, outputs=list(dict.fromkeys(layer.inputs + layer.outputs)))
-            given = [{name: blobs[name] for name in entries} for blobs in known]
-            results = list(ordered_map(run, given, self.threads))
-            step = Step([{name: result[name] for name in layer.inputs} for result in results])
-            ideal = found = [result[blob] for result in results]
-            if blob in self.truths:
-                ideal = [x.reshape(y.shape) for x, y in zip(self.truths[blob], found, strict=True)]
-                if rescaled and blob not in self.pinned:
-                    step = _fitted(layer, step.inputs, ideal, found)
-                    if step.miss > _SOUND_MISS and repairs < _MOST_REPAIRS:
-                        repaired = _repaired(self.twin.graph.producer(blob), step, ideal)
-                        step, repairs = repaired or step, repairs + 1
-                    assert step.channel_map
-                    ideal = [x * step.channel_map.gain + step.channel_map.offset for x in ideal]
-                else:
-                    step = step._replace(miss=noise_ratio(ideal, found))
+            results = self._results(twin, layer, known)
+            step, ideal = self._step(layer, results, rescaled)
             for blobs, result, value in zip(known, results, ideal, strict=True):
-                blobs.update(result | {blob: value})
+                blobs.update(result | {layer.outputs[0]: value})
             steps.append(step)
-        return steps
+        return steps, known
+
+    def _results(self, twin: Net, layer: Layer, known: Sequence[Blobs]) -> list[Blobs]:
+        """The layer's inputs and outputs in each sample."""
+        between = twin.graph.needed_for(layer.outputs, known[0])
+        entries = sorted({name for x in between for name in x.inputs if name in known[0]})
+        run = partial(twin.run, outputs=list(dict.fromkeys(layer.inputs + layer.outputs)))
+        given = [{name: blobs[name] for name in entries} for blobs in known]
+        return list(ordered_map(run, given, self.threads))
+
+    def _step(self, layer: Layer, results: list[Blobs], rescaled: bool) -> tuple[Step, list[Array]]:
+        """The step, and the layer's output as it should be."""
+        blob = layer.outputs[0]
+        inputs = [{name: result[name] for name in layer.inputs} for result in results]
+        found = [result[blob] for result in results]
+        if blob not in self.truths:
+            return Step(inputs), found
+        truths = [x.reshape(y.shape) for x, y in zip(self.truths[blob], found, strict=False)]
+        if not rescaled or blob in self.pinned:
+            return Step(inputs, None, noise_ratio(truths, found)), truths
+        fitted = ChannelMap.fit(layer, truths, found)
+        miss = noise_ratio(truths, [fitted.back(x) for x in found])
+        return Step(inputs, fitted, miss), [x * fitted.gain + fitted.offset for x in truths]
+
+    def _mended(self, layer: Layer, known: Sequence[Blobs]) -> Graph | None:
+        """The twin with one factor on the weights of this layer or one before, if that mends it.
+
+        A wrong weight scale looks like a rescaling that nothing undoes. Its map would pass the
+        fault on to later layers, and the blame with it.
+        """
+        from scipy.optimize import minimize_scalar
+
+        graph, anchors = self.twin.graph, {x.outputs[0] for x in self.layers}
+        between = graph.needed_for(layer.outputs, anchors - {layer.outputs[0]})
+        near = {blob for x in between for blob in x.inputs + x.outputs} & anchors
+        before = [x for x in graph.needed_for(layer.outputs) if x.outputs[0] in anchors]
+        # Those that feed it directly come last, and then the layer itself.
+        before.sort(key=lambda x: x.outputs[0] in near)
+        suspects = [x for x in before if isinstance(x, Quantizable)]
+
+        def scaled(suspect: Layer, octaves: float) -> Graph:
+            twin = graph.copy()
+            weights = twin.producer(suspect.outputs[0]).weights
+            weights["weight"] = weights["weight"] * np.float32(2.0**octaves)
+            return twin
+
+        def miss(suspect: Layer, octaves: float) -> float:
+            stale = set(suspect.outputs)
+            for other in graph:
+                if stale.intersection(other.inputs):
+                    stale.update(other.outputs)
+            kept = [{k: v for k, v in blobs.items() if k not in stale} for blobs in known]
+            results = self._results(Net(scaled(suspect, octaves), 1), layer, kept)
+            return self._step(layer, results, rescaled=True)[0].miss
+
+        trials = []
+        for suspect in suspects[-_MOST_SEARCHES:]:
+            start = min(range(-7, 8), key=partial(miss, suspect))
+            best = minimize_scalar(
+                partial(miss, suspect), bounds=(start - 1, start + 1), options={"xatol": 0.005}
+            )
+            trials.append((best.fun, best.x, suspect))
+        if not trials:
+            return None
+        least, octaves, culprit = min(trials, key=lambda trial: trial[0])
+        return scaled(culprit, octaves) if least < _EXPLAINED * miss(culprit, 0) else None
 
 
-def _fitted(layer: Layer, inputs: list[Blobs], truths: list[Array], found: list[Array]) -> Step:
-    channel_map = ChannelMap.fit(layer, truths, found)
-    return Step(inputs, channel_map, noise_ratio(truths, [channel_map.back(x) for x in found]))
-
-
-def _repaired(twin: Layer, step: Step, truths: list[Array]) -> Step | None:
-    """The step with the map that the layer would have if one factor mended its weights.
-
-    A map of its faulty output would pass the fault on, and the blame with it.
-    """
-    from scipy.optimize import minimize_scalar
-
-    if not isinstance(twin, Quantizable):
-        return None
-
-    def attempt(octaves: float, count: int | None = 2) -> Step:
-        layer = twin.copy()
-        layer.weights["weight"] = twin.weights["weight"] * np.float32(2.0**octaves)
-        net = Net(Graph([Input("input", [], layer.inputs), layer]), 1)
-        found = [net.run(blobs)[layer.outputs[0]] for blobs in step.inputs[:count]]
-        return _fitted(layer, step.inputs, truths[:count], found)
-
-    start = min(range(-7, 8), key=lambda octaves: attempt(octaves).miss)
-    bounds, options = (start - 1, start + 1), {"xatol": 0.005}
-    best = attempt(
-        minimize_scalar(lambda x: attempt(x).miss, None, bounds, options=options).x, None
-    )
-    return best._replace(miss=step.miss) if best.miss < _EXPLAINED * step.miss else None
+def _shows_rescaling(plain: Step, mapped: Step) -> bool:
+    """Whether gains other than 1 explain what a layer seems to miss."""
+    if not mapped.channel_map or plain.miss < _SOUND_MISS:
+        return False
+    has_gains = np.abs(mapped.channel_map.gain - 1).mean() > _LEAST_RESCALING
+    return bool(has_gains and mapped.miss < _EXPLAINED * plain.miss)

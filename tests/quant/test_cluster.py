@@ -1,11 +1,12 @@
 import sys
 
+import psutil
 import pytest
 from distributed import Client, LocalCluster
 
 from ncnnq.cli import ncnn2table
 from ncnnq.cli.main import app
-from ncnnq.quant import calibrate, compare, statistics
+from ncnnq.quant import calibrate, compare, parallel
 from ncnnq.quant.table import format_table
 from ncnnq.runtime import NcnnqError, write_ncnn
 from ncnnq.runtime.layer import LAYER_TYPES
@@ -25,6 +26,12 @@ def client():
         Client(cluster, set_as_default=False) as client,
     ):
         yield client
+
+
+def test_the_cluster_listens_on_loopback_only(client):
+    family = [psutil.Process(), *psutil.Process().children(recursive=True)]
+    sockets = [x for process in family for x in process.net_connections() if x.status == "LISTEN"]
+    assert {x.laddr.ip for x in sockets} == {"127.0.0.1"}
 
 
 def test_the_command_writes_the_same_table(client, tmp_path, monkeypatch):
@@ -68,7 +75,7 @@ def test_plugins_reach_the_workers(client, tmp_path, monkeypatch):
 
 
 def test_the_table_is_the_same_when_a_worker_is_killed_midway(client, monkeypatch):
-    monkeypatch.setattr(statistics, "_MOST_SAMPLES_PER_CHUNK", 4)
+    monkeypatch.setattr(parallel, "_MOST_SAMPLES_SENT", 4)
     data, killed = arrays(60), []
 
     def kill_one(stage, done, total):

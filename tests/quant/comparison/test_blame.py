@@ -78,16 +78,20 @@ def test_an_odd_scale_is_named(slip):
     assert (warning.name, "of last" in warning.message) == ("odd-scale", True)
 
 
-def test_rescaled_channels_are_mapped_back():
+def rescale(int8):
     """Powers of two, undone by the weight scales, leave the int8 arithmetic as it was."""
-    int8 = convert(MODEL, PLAN, keep_blobs=["first", "depthwise", "last"])
-    rescaled = int8.copy()
     for maker, reader, gain in (("first", "depthwise", 8), ("depthwise", "last", -0.25)):
-        made, read = (layer_named(rescaled, name).weights for name in (maker, reader))
+        made, read = (layer_named(int8, name).weights for name in (maker, reader))
         made["weight_scales"], made["bias"] = made["weight_scales"] / gain, made["bias"] * gain
         read["input_scale"] = read["input_scale"] / gain
         read["weight_scales"] = read["weight_scales"] * gain
-    plain, mapped = analyse(MODEL, int8, DATA), analyse(MODEL, rescaled, DATA)
+
+
+def test_rescaled_channels_are_mapped_back():
+    int8 = convert(MODEL, PLAN, keep_blobs=["first", "depthwise", "last"])
+    plain = analyse(MODEL, int8, DATA)
+    rescale(int8)
+    mapped = analyse(MODEL, int8, DATA)
     assert mapped.rescaled
     np.testing.assert_allclose(figures(mapped), figures(plain), atol=1)
 
@@ -124,6 +128,15 @@ def test_a_fused_and_equalized_model_adds_up_to_its_measured_error():
         weights = layer_named(broken, "b").weights
         weights[key] = weights[key] * 20
         assert analyse(graph, broken, DATA).keep_float == ["b"]
+
+
+@pytest.mark.parametrize("name", ["first", "depthwise", "last"])
+def test_a_wrong_weight_scale_is_found_in_a_rescaled_model(name):
+    int8 = convert(MODEL, PLAN, keep_blobs=["first", "depthwise", "last"])
+    rescale(int8)
+    weights = layer_named(int8, name).weights
+    weights["weight_scales"] = weights["weight_scales"] * 20
+    assert analyse(MODEL, int8, DATA).keep_float == [name]
 
 
 def test_a_model_of_another_converter_is_matched_by_its_values():
