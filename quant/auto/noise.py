@@ -22,7 +22,6 @@ MAX_SCALE = 2.0**14
 CLIP_WEIGHT = 3.0
 # The largest surprise that was seen is more than the mean of those to come.
 _TYPICAL_SURPRISE = 0.7
-_CLUSTER = 1.0
 _BINS = 256
 _VALUES = 2**16
 _STEPS = np.geomspace(1 / 32, 8, 97)
@@ -86,7 +85,7 @@ class NoiseModel:
     """The noise of one layer, for any gains on the channels of its input as it was recorded."""
 
     def __init__(self, layer: Quantizable, seen: Observation) -> None:
-        self.pixels = seen.pixels**_CLUSTER
+        self.pixels = seen.pixels
         self.tails = Tail(seen.highs), Tail(-seen.lows)
         values = seen.windows.reshape(-1, seen.channels)
         self.values = values[:: len(values) // max(_VALUES // seen.channels, 64) | 1]

@@ -4,11 +4,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
 from ...runtime.errors import DataError
 from ...runtime.files import StrPath, check_outputs, write_atomically
-from ...runtime.formats.imported import Imported, StoredScales
+from ...runtime.formats.imported import Imported
 from ...runtime.formats.load import import_model, model_files
 from ...runtime.graph import Graph
 from ...runtime.layers.products import SelfScaling
@@ -19,7 +17,6 @@ from ..optimize import optimize
 from ..parallel import Progress
 from ..plan import (
     FloatLayer,
-    Int8Layer,
     Plan,
     check_float,
     has_int8_form,
@@ -28,6 +25,7 @@ from ..plan import (
 )
 from ..record import Record, record_path
 from ..samples import Data, Preprocess, Samples, open_samples
+from ..stored import stored_decisions
 from . import costs
 from .check import Score, as_on_phones, hold_back, score_models
 from .contest import Entry, hold_contest, repeatable_blas, start_job
@@ -110,7 +108,7 @@ def quantize(
     input_shapes = first_shapes(fitted)
     with repeatable_blas():
         graph = optimize(original, kept, input_shapes)
-        settled = _stored_decisions(original, graph, source.scales)
+        settled = stored_decisions(original, graph, source.scales)
         names = {layer.name for layer in filter(has_int8_form, graph)}
         settled |= {name: FloatLayer("kept float on request") for name in floats if name in names}
         job = start_job(graph, fitted, kept, threads, progress)
@@ -154,21 +152,6 @@ def _open(model: Model | Imported) -> tuple[Imported, list[Path]]:
     if isinstance(model, Graph | Net):
         return Imported(as_graph(model)), []
     return import_model(model), model_files(model)
-
-
-def _stored_decisions(
-    original: Graph, optimized: Graph, scales: Mapping[str, StoredScales]
-) -> dict[str, Int8Layer | FloatLayer]:
-    """The scales that came with the model, for the layers into which nothing was folded."""
-    weights = {
-        x.name: x.weights["weight"] for x in filter(has_int8_form, original) if x.name in scales
-    }
-    return {
-        layer.name: Int8Layer((scales[layer.name].weight,), scales[layer.name].input)
-        for layer in filter(has_int8_form, optimized)
-        if layer.name in weights
-        and np.array_equal(layer.weights["weight"].ravel(), weights[layer.name].ravel())
-    }
 
 
 def _best_on_phones(
