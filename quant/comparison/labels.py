@@ -4,7 +4,8 @@ import csv
 import os
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import product
 from pathlib import Path, PurePosixPath
 from typing import Generic, NamedTuple, TypeVar
 
@@ -15,8 +16,15 @@ from ..samples import Samples
 
 T = TypeVar("T")
 Parts = tuple[str, ...]
+Lines = list[tuple[int, str]]
 
 _MOST_MISSING_SHOWN = 5
+_MOST_TITLE_LINES = 5
+# What a header may call the column of files, and that of labels. The first that it has counts.
+_TITLES = (
+    ("path", "file", "filename", "file_name", "image", "image_id", "name", "id"),
+    ("label", "class_id", "class", "target", "category", "text"),
+)
 _SUFFIXES = "|".join(re.escape(suffix) for suffix in sorted(SAMPLE_SUFFIXES))
 # A name may hold any separator, so it ends at its quote or at its suffix, if it has either.
 _ENTRY = re.compile(
@@ -120,7 +128,7 @@ def check_size(path: Path, limit: int = MAX_LIST_BYTES) -> None:
         raise DataError(f"{path}: too large for a file of labels (over {limit:,} bytes)")
 
 
-def text_lines(source: StrPath, kind: str) -> list[tuple[int, str]]:
+def text_lines(source: StrPath, kind: str) -> Lines:
     check_size(Path(source))
     lines = read_lines(source, kind)
     for number, line in lines:
@@ -141,13 +149,9 @@ def read_labels(
         return _in_order(labels, samples, "the labels")
     if Path(source).is_dir():
         return [_class_folder(Path(source), path) for path in sample_paths(samples, source)]
-    entries = []
-    for number, line in text_lines(source, "list of labels"):
-        match = _ENTRY.fullmatch(line)
-        if match and (not line.startswith("#") or (match["file"] and line[1].isalnum())):
-            name = match["quoted"] or match["file"] or match["word"]
-            label = _cell(match["label"], match["separator"], free_text)
-            entries.append((name.strip(), Label(label, f"{source}:{number}")))
+    lines = text_lines(source, "list of labels")
+    rows = _by_header(lines, source) or _by_line(lines, free_text)
+    entries = [(name.strip(), Label(text, f"{source}:{number}")) for number, name, text in rows]
     if entries and all(not label.text and "." not in name for name, label in entries):
         return _in_order([Label(name, label.place) for name, label in entries], samples, source)
     found = one_each(FileIndex(entries), samples, source)
@@ -157,12 +161,39 @@ def read_labels(
     return [labels[0] for labels in found]
 
 
+def _by_header(lines: Lines, source: StrPath) -> list[tuple[int, str, str]]:
+    """Each line's number, file and label, if this is a table whose header names both columns."""
+    for (start, (_, header)), separator in product(enumerate(lines[:_MOST_TITLE_LINES]), ",;\t"):
+        titles = [title.strip('" ').lower() for title in header.split(separator)]
+        columns = [next((titles.index(x) for x in known if x in titles), -1) for known in _TITLES]
+        if min(columns) >= 0:
+            rows = []
+            for number, line in lines[start + 1 :]:
+                if len(line) > csv.field_size_limit():
+                    raise DataError(f"{source}:{number}: this line is too long for a label")
+                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+                if any(cells[len(titles) :]):
+                    raise DataError(f"{source}:{number}: it has more columns than the header")
+                name, label = ((cells + [""] * len(titles))[index].strip() for index in columns)
+                rows.append((number, name, label))
+            return rows
+    return []
+
+
+def _by_line(lines: Lines, free_text: bool) -> Iterator[tuple[int, str, str]]:
+    for number, line in lines:
+        match = _ENTRY.fullmatch(line)
+        if match and (not line.startswith("#") or (match["file"] and line[1].isalnum())):
+            name = match["quoted"] or match["file"] or match["word"]
+            yield number, name, _cell(match["label"], match["separator"], free_text)
+
+
 def _cell(text: str, separator: str | None, free_text: bool) -> str:
     """A label without a spreadsheet's quotes and empty columns."""
     if not free_text:
         text = re.sub(r"\s+#.*", "", text).strip(f" \t{separator or ''}")
     if text.startswith('"') and text.endswith('"') and (separator != "\t" or not free_text):
-        return " ".join(next(csv.reader([text], delimiter=separator or " "))).strip()
+        return text[1:-1].replace('""', '"').strip()
     return text
 
 
@@ -187,6 +218,11 @@ def _class_folder(root: Path, path: Path) -> Label:
 
 def read_names(source: StrPath) -> list[str]:
     """A class name, or a character of a text model, for each line. A space is a character too."""
-    text_lines(source, "list of class names")
-    lines = read_bytes(source).decode("utf-8-sig").rstrip("\r\n").split("\n")
-    return [line.strip(" \t\r") or line.strip("\r") for line in lines]
+    if not text_lines(source, "list of class names"):
+        raise DataError(f"{source}: this list of class names is empty")
+    # Bytes split at line ends only; text would also split at characters that a model may read.
+    lines = [line.decode("utf-8-sig") for line in read_bytes(source).splitlines()]
+    names = [line if len(line) == 1 else " ".join(line.split()) for line in lines]
+    while not names[-1]:
+        names.pop()
+    return names

@@ -19,7 +19,10 @@ from ..inspection import int8_blobs, is_int8
 
 def float_twin(graph: Graph) -> Graph:
     """The int8 model without the rounding of its blobs. Its weights stay as they were rounded."""
-    return Graph(_in_float(x) if is_int8(x) else _passing_floats(x) for x in graph)
+    scales = coding_scales(graph)
+    return Graph(
+        _in_float(x, scales.get(x, 0)) if is_int8(x) else _passing_floats(x) for x in graph
+    )
 
 
 def handing_floats(graph: Graph) -> Graph:
@@ -96,7 +99,7 @@ def _divided(values: Array, scales: Array) -> Array:
     return np.divide(values, scales, out=zeros, where=scales != 0)
 
 
-def _in_float(layer: Layer) -> Layer:
+def _in_float(layer: Layer, input_scale: float) -> Layer:
     twin = layer.copy()
     if isinstance(twin, SelfScaling):
         for matrix in twin.matrices():
@@ -109,7 +112,6 @@ def _in_float(layer: Layer) -> Layer:
             twin.weights["weight"] = _divided(weight, scales)
         if isinstance(twin, Convolution):
             # On int8, the pad value is a level.
-            level = np.array([int(twin.pad_value)], np.float32)
-            twin.pad_value = float(_divided(level, twin.weights["input_scale"])[0])
+            twin.pad_value = int(twin.pad_value) / (input_scale or 1)
         twin.int8_scale_term = 0
     return twin

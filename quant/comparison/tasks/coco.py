@@ -1,6 +1,7 @@
 """Labelled boxes in YOLO's and COCO's formats, and mAP by COCO's rules."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -86,27 +87,38 @@ def _read_coco(path: Path, samples: Samples, names: Sequence[str]) -> list[Truth
         by_image = defaultdict(list)
         for item in content["annotations"]:
             x, y, width, height = map(float, item["bbox"])
-            crowd, label = bool(item.get("iscrowd")), classes[item["category_id"]]
-            by_image[item["image_id"]].append((x, y, x + width, y + height, crowd, label))
-        index = FileIndex((str(image["file_name"]), image["id"]) for image in content["images"])
+            if not math.isfinite(x + y + width + height):
+                raise ValueError(f"image {item['image_id']} has the box {item['bbox']}")
+            crowd, label = bool(int(item.get("iscrowd") or 0)), classes[int(item["category_id"])]
+            by_image[str(item["image_id"])].append((x, y, x + width, y + height, crowd, label))
+        index = FileIndex(
+            (str(image["file_name"]), str(image["id"])) for image in content["images"]
+        )
         found = one_each(index, samples, path)
         if twice := next((ids for ids in found if len(ids) > 1), None):
             raise DataError(f"{path}: the images {twice[0]} and {twice[1]} fit the same file")
         return [Truth(_rows(by_image[ids[0]])) for ids in found]
-    except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+    except (
+        ValueError,
+        OverflowError,
+        KeyError,
+        TypeError,
+        AttributeError,
+        RecursionError,
+    ) as error:
         reason = f"it lacks {error}" if isinstance(error, KeyError) else error
         raise DataError(f"{path}: cannot read it as COCO annotations: {reason}") from None
 
 
-def _classes(path: Path, categories: list[Any], names: Sequence[str]) -> dict[Any, int]:
+def _classes(path: Path, categories: list[Any], names: Sequence[str]) -> dict[int, int]:
     """Each category's class: by its name, or else by its place, which closes COCO's gaps."""
     if not names:
-        return {key: index for index, key in enumerate(sorted(x["id"] for x in categories))}
+        return {key: index for index, key in enumerate(sorted(int(x["id"]) for x in categories))}
     # A category that the model does not know is one that it never finds.
     known = {name: index for index, name in enumerate(names)}
     if not any(x["name"] in known for x in categories):
         raise DataError(f"{path}: none of its categories is among the class names")
-    return {x["id"]: known.get(x["name"], len(names) + n) for n, x in enumerate(categories)}
+    return {int(x["id"]): known.get(x["name"], len(names) + n) for n, x in enumerate(categories)}
 
 
 def average_precision(

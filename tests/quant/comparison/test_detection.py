@@ -196,8 +196,12 @@ def test_coco_labels(labelled):
         "annotations": [{"image_id": 7, "category_id": 90, "bbox": [50, 25, 50, 50]}],
     }
     assert labelled("all.json", "\ufeff" + json.dumps(content)) == pytest.approx(100)
+    as_text = json.dumps(content).replace(
+        '"category_id": 90', '"category_id": "90", "iscrowd": "0"'
+    )
+    assert labelled("all.json", as_text) == pytest.approx(100)
     assert labelled("all.json", json.dumps(content), names=["dog", "cat"]) == 0
-    for text in ("[]", "{", json.dumps(content | {"categories": []})):
+    for text in ("[]", "{", as_text.replace("25", "NaN"), json.dumps(content | {"categories": []})):
         with pytest.raises(DataError, match=r"all.json: cannot read it as COCO"):
             labelled("all.json", text)
 

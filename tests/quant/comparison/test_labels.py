@@ -37,6 +37,7 @@ def classes(files, labels, count=5, **reading):
         "D:\\sets\\val\\A CAT.PNG 4\n./val/dog, 2.png 0\nval/鱼.jpg 2\ntrain/鱼.png 3\nother.png 1",
         '"a cat" 4\n"dog, 2" 0\n鱼 2\n',
         "4\n0\n2\n",
+        ',Label,note,Image\n0,4,"a, b",a cat.png\n1,0,,"dog, 2.png"\n2,2,,鱼.png\n',
     ],
 )
 def test_lists_as_people_save_them(files, text):
@@ -60,6 +61,7 @@ def test_labels_by_name(files):
         ("a cat.png 1 2\ndog, 2.png 0\n鱼.png 2", r"labels.txt:1: .*not one class number"),
         ("a cat.png\ndog, 2.png\n鱼.png", r"labels.txt:1: .*FILE LABEL"),
         ("a cat.png 4\ndog, 2.png 0\n鱼.png 2\n鱼.png 1", r":4: .*another label at .*:3"),
+        ("file,label\na cat.png,1,5", ":2: it has more columns"),
         ("4\n0", "2 labels without file names, for 3 samples"),
         ("", "no label for 3"),
         ("a\0 \0c\0", "UTF-8"),
@@ -115,5 +117,5 @@ def test_arrays_take_labels_in_order_only(tmp_path):
 
 
 def test_names_keep_their_places(tmp_path):
-    (tmp_path / "names.txt").write_bytes("\ufeffa \r\n \r\n#\r\n\u3000\r\n\r\n".encode())
+    (tmp_path / "names.txt").write_bytes("\ufeffa \r\n \r\n#\r\n\u3000\r   \r\n".encode())
     assert read_names(tmp_path / "names.txt") == ["a", " ", "#", "\u3000"]
