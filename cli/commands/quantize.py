@@ -53,7 +53,7 @@ def quantize(
             max=1,
             metavar="SHARE",
             help="Gain accuracy by leaving layers float, down to this share of int8 multiply-adds. "
-            "By default they are left float only while that pays, down to 0.7.",
+            "By default they are left float only while that pays.",
         ),
     ] = None,
     outputs: Annotated[

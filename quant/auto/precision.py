@@ -30,16 +30,22 @@ class Budget(NamedTuple):
     enough: float
 
 
-DEFAULT_BUDGET = Budget(Cost(float_work=0.3, size=0.16, time=0.12), price_db=14, enough=10**-3.8)
+# A model with this ratio of noise to signal is of little use.
+POOR = 0.1
+_USUAL = Budget(Cost(float_work=0.3, size=0.16, time=0.12), price_db=14, enough=10**-3.8)
+_RESCUE = Budget(Cost(math.inf, math.inf, math.inf), price_db=14, enough=10**-2.5)
 # How the three costs weigh against each other.
 _WEIGHTS = np.array(Cost(float_work=1, size=0.4, time=1.5))
 
 
-def budget_for(int8_share: float | None) -> Budget:
-    """With a share, all the float arithmetic that it allows may be spent."""
-    if int8_share is None:
-        return DEFAULT_BUDGET
-    return Budget(Cost(1 - int8_share, math.inf, math.inf), price_db=2, enough=1e-6)
+def allocate(options: Sequence[Sequence[Option]], int8_share: float | None) -> list[int]:
+    """With a share, it spends all that the share allows. Without, a sound model comes first."""
+    if int8_share is not None:
+        limit = Cost(1 - int8_share, math.inf, math.inf)
+        return choose_options(options, Budget(limit, price_db=2, enough=1e-6))
+    picks = choose_options(options, _USUAL)
+    noise = sum(items[pick].noise for items, pick in zip(options, picks, strict=True))
+    return picks if noise < POOR else choose_options(options, _RESCUE)
 
 
 def choose_options(options: Sequence[Sequence[Option]], budget: Budget) -> list[int]:

@@ -27,8 +27,9 @@ from ..record import Record, record_path
 from ..samples import Data, Preprocess, Samples, open_samples
 from ..stored import stored_decisions
 from . import costs
-from .check import Score, as_on_phones, hold_back, score_models
+from .check import Score, as_on_phones, decibels, hold_back, score_models
 from .contest import Entry, hold_contest, repeatable_blas, start_job
+from .precision import POOR
 from .search import Job
 from .survey import first_shapes
 from .techniques import ALL, Technique
@@ -37,7 +38,6 @@ _FP16_SAMPLES = 4
 # fp16 flips some roundings, which can move the score of a few samples by several dB. A greater
 # loss, to a score that is no longer good, means overflow or underflow.
 _FP16_RUIN_DB, _FP16_GOOD_DB = 10.0, 25.0
-_POOR_DB = 10.0
 
 
 @dataclass(frozen=True)
@@ -181,7 +181,7 @@ def _notes(record: Record, graph: Graph, sample_count: int) -> list[str]:
     notes = []
     if sample_count == 1:
         notes.append("The one sample served for fitting and for checking, so the check flatters.")
-    if record.score_db[record.chosen] < _POOR_DB:
+    if record.score_db[record.chosen] < decibels(POOR):
         notes.append(
             "The error is large. Check the preprocessing and that the samples are like the real "
             "inputs, or allow more float layers with --int8-share."

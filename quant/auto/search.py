@@ -17,7 +17,7 @@ from ..weight_only import weight_scale_rows
 from . import costs
 from .forms import Form, Site, code_inputs
 from .judge import Judge
-from .precision import Cost, Option, budget_for, choose_options
+from .precision import Cost, Option, allocate
 from .sensitivity import Prober, probe_samples
 from .survey import Survey
 from .techniques import ALL, Technique
@@ -118,7 +118,7 @@ class _Options:
         prober = Prober(self.graph, self.layers, job.judge, samples, job.threads)
         tried = job.map("trying layers", lambda layer: self._try(layer, prober), self.layers)
         options = [[option for form, option in rows if form or mixed] for rows in tried]
-        picks = choose_options(options, budget_for(job.int8_share))
+        picks = allocate(options, job.int8_share)
         total = sum(rows[0].noise for rows in options)
         return {
             name: rows[pick][0] or FloatLayer(_reason(rows[0][1], rows[pick][1], total))

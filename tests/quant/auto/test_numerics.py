@@ -8,7 +8,7 @@ from ncnnq.quant.auto.fit import fit_layer
 from ncnnq.quant.auto.judge import find_parts
 from ncnnq.quant.auto.noise import NoiseModel, Tail, best_coding
 from ncnnq.quant.auto.observe import Observation, glimpse
-from ncnnq.quant.auto.precision import Budget, Cost, Option, choose_options
+from ncnnq.quant.auto.precision import Budget, Cost, Option, allocate, choose_options
 from ncnnq.quant.auto.rounding import covariance, join_blocks, round_compensated, split_blocks
 from ncnnq.quant.auto.techniques import ALL, FOR_TABLES
 from ncnnq.quant.convert import int8_layer
@@ -126,6 +126,15 @@ def test_options_go_by_noise_per_cost_within_the_limits():
     pair = [layer(1e-2, 0.15), layer(1e-2, 0.15)]
     assert choose_options(pair, budget._replace(price_db=30)) == [1, 1]
     assert choose_options([], budget) == []
+
+
+def test_the_usual_limit_gives_way_only_to_save_a_ruined_model():
+    def large_layer(noise):
+        return [[Option(noise, Cost()), Option(0, Cost(float_work=0.6))]]
+
+    assert allocate(large_layer(0.01), None) == [0]
+    assert allocate(large_layer(0.5), None) == [1]
+    assert allocate(large_layer(0.5), int8_share=0.5) == [0]
 
 
 def test_joined_boxes_and_scores_are_judged_apart():
