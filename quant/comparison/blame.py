@@ -25,7 +25,7 @@ from .pair import Pair
 from .result import LayerAnalysis, LayerError, decibels
 from .scoring import energy
 from .twins import coding_scales, float_twin, handing_floats, with_clips
-from .walk import Blobs, Step, Walk, noise_ratio
+from .walk import Blobs, Step, Walk, noise_ratio, weights_differ
 
 HISTOGRAM_BINS = 96
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 16
@@ -147,7 +147,7 @@ def analyse_layers(
 ) -> LayerAnalysis:
     """Measure each int8 layer on a few of the samples."""
     if not any(map(is_int8, pair.int8_graph)):
-        return LayerAnalysis(0, False, [], [], "", 0, 0)
+        return LayerAnalysis(0, False, False, [], [], "", 0, 0)
     study = _Study(pair, samples, threads)
     report = progress or (lambda *_: None)
     report("layers", 0, len(study.layers))
@@ -165,6 +165,7 @@ def analyse_layers(
     return LayerAnalysis(
         samples=len(study.samples),
         rescaled=rescaled,
+        other_weights=weights_differ(steps),
         layers=layers,
         keep_float=names,
         keep_float_arguments=keep_float_arguments(names),

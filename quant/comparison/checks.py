@@ -87,9 +87,13 @@ def _first_layers(graph: Graph) -> Iterator[Layer]:
 def _odd_scales(graph: Graph, analysis: LayerAnalysis) -> Iterator[str]:
     """Scales that no calibration would choose, whether or not they harm these samples."""
     for layer in graph:
-        if (weight := layer.weights.get("weight")) is not None and weight.dtype == np.int8:
-            levels = np.abs(weight.reshape(len(weight), -1))
-            if 0 < levels.max() < _FEWEST_LEVELS:
+        if isinstance(layer, Quantizable) and is_int8(layer) and layer.has_stored_weight:
+            # Upstream gives an all-zero filter an infinite scale, and weights that mean nothing.
+            weight = layer.weights["weight"].reshape(layer.num_output, -1)
+            levels = np.abs(weight[np.isfinite(layer.filter_scales())])
+            if weight.dtype != np.int8 or not levels.any():
+                continue
+            if levels.max() < _FEWEST_LEVELS:
                 yield f"the weights of {layer.name} reach only level {levels.max()}"
             elif levels.shape[1] >= 8 and (full := np.mean(levels == INT8_MAX)) > _MOST_SATURATED:
                 yield f"{full:.0%} of the weights of {layer.name} are clipped"
@@ -103,8 +107,13 @@ def _odd_scales(graph: Graph, analysis: LayerAnalysis) -> Iterator[str]:
 
 def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Notice]:
     if analysis and (odd := list(_odd_scales(graph, analysis))):
-        more = f", and {len(odd) - _MOST_NAMED} more" * (len(odd) > _MOST_NAMED)
-        yield Notice("odd-scale", f"{'; '.join(odd[:_MOST_NAMED])}{more}. Check those scales.")
+        yield Notice("odd-scale", f"{_some(odd, '; ')}. Check those scales.")
+    if analysis and analysis.other_weights:
+        yield Notice(
+            "other-weights",
+            "most int8 layers differ from the float model's by more than rounding. Was it made "
+            "from another checkpoint, or trained on? Each layer's figures include that difference.",
+        )
     if not any(map(is_int8, graph)):
         yield Notice("not-quantized", "the second model has no int8 layer.")
     names = [x.name for x in graph if x.weights.get("input_scale", np.zeros(1))[0] > _FP16_MAX]
@@ -113,7 +122,13 @@ def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Noti
     if names:
         yield Notice(
             "fp16-overflow",
-            f"the input or the input scale of {', '.join(dict.fromkeys(names))} is beyond "
+            f"the input or the input scale of {_some(names, ', ')} is beyond "
             f"{_FP16_MAX:.0f}. Phones hold both in fp16, where they will be infinite: keep that "
             "layer float, or turn ncnn's fp16 options off.",
         )
+
+
+def _some(items: list[str], separator: str) -> str:
+    items = list(dict.fromkeys(items))
+    more = f" and {len(items) - _MOST_NAMED} more" * (len(items) > _MOST_NAMED)
+    return separator.join(items[:_MOST_NAMED]) + more

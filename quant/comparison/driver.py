@@ -14,6 +14,7 @@ from ..calibration import Model
 from ..cluster import workers
 from ..inspection import int8_share, is_int8
 from ..parallel import Progress, Sample, map_merge, map_samples, thread_count
+from ..plan import has_int8_form
 from ..record import saved_preprocessing
 from ..samples import Data, Preprocess, Samples, open_samples
 from .checks import InputWatch, model_notices
@@ -134,8 +135,9 @@ def _figures(task: Task, tally: Tally, pair: Pair) -> list[Metric]:
 
 def _facts(title: StrPath, side: Side, inputs: Mapping[str, Array], time: float) -> ModelFacts:
     graph = side.graph
-    count, share = sum(map(is_int8, graph)), 0.0
-    if count:
+    count = sum(map(is_int8, graph))
+    share = min(count, 1.0)
+    if 0 < count < sum(map(has_int8_form, graph)):
         share = int8_share(graph, Net(graph).shapes({k: v.shape for k, v in inputs.items()}))
     return ModelFacts(str(title), side.size, float(time), count, share)
 

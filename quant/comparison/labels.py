@@ -2,11 +2,12 @@
 
 import csv
 import os
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import product
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 from typing import Generic, NamedTuple, TypeVar
 
 from ...runtime.errors import DataError
@@ -75,9 +76,10 @@ def _best_fits(name: Parts, others: Iterable[Parts]) -> list[Parts]:
 
 def _backwards(name: str) -> Parts:
     """The stem, the suffix, and then the folders from the innermost."""
-    path = PurePosixPath(name.replace("\\", "/").lower())
-    stem, suffix = (path.stem, path.suffix) if path.suffix in SAMPLE_SUFFIXES else (path.name, "")
-    return stem, suffix, *path.parts[-2::-1]
+    file, *folders = name.replace("\\", "/").lower().split("/")[::-1]
+    stem, suffix = posixpath.splitext(file)
+    start = (stem, suffix) if suffix in SAMPLE_SUFFIXES else (file, "")
+    return *start, *(folder for folder in folders if folder not in ("", "."))
 
 
 def _fit(mine: Parts, theirs: Parts) -> tuple[int, bool, bool]:

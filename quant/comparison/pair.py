@@ -7,7 +7,6 @@ from typing import Self
 
 from ...runtime.errors import ModelError
 from ...runtime.formats.load import model_files
-from ...runtime.formats.ncnn import encode_ncnn
 from ...runtime.graph import Graph
 from ...runtime.layer import Array
 from ...runtime.net import Net
@@ -33,7 +32,7 @@ class Side:
     def size(self) -> int:
         if self.path:
             return sum(file.stat().st_size for file in model_files(self.path))
-        return sum(map(len, encode_ncnn(self.graph, fp16=any(map(is_int8, self.graph)))))
+        return sum(array.nbytes for layer in self.graph for array in layer.weights.values())
 
 
 @dataclass(frozen=True)

@@ -66,7 +66,7 @@ class Notice(NamedTuple):
 
 class ModelFacts(NamedTuple):
     name: str
-    # Of the model's files, or of those that it would be written to.
+    # Of the model's files, or else of its weights in memory.
     bytes: int
     # The median time for one sample.
     milliseconds: float
@@ -117,6 +117,8 @@ class LayerAnalysis(NamedTuple):
     samples: int
     # Whether the int8 model's inner blobs are scaled or shifted against the float model's.
     rescaled: bool
+    # Whether its weights are further from the float model's than rounding explains.
+    other_weights: bool
     # In running order.
     layers: list[LayerError]
     # The worst first, with the gain that is expected and the share of multiply-adds that it costs.

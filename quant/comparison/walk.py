@@ -114,7 +114,9 @@ class Walk:
             if mended := self._mended(layer, known[:_SEARCH_SAMPLES]):
                 mapped, known = self._run(Net(mended, 1), rescaled=True)
                 break
-        return (True, mapped) if sum(map(_shows_rescaling, plain, mapped)) >= 2 else (False, plain)
+        if sum(map(_shows_rescaling, plain, mapped)) < 2 or weights_differ(mapped):
+            return False, plain
+        return True, mapped
 
     def _run(self, twin: Net, rescaled: bool) -> tuple[list[Step], list[Blobs]]:
         known, steps = [dict(blobs) for blobs in self.inputs], []
@@ -190,6 +192,12 @@ class Walk:
             return None
         least, octaves, culprit = min(trials, key=lambda trial: trial[0])
         return scaled(culprit, octaves) if least < _EXPLAINED * miss(culprit, 0) else None
+
+
+def weights_differ(steps: Sequence[Step]) -> bool:
+    """Whether most layers miss more than rounding explains, as after further training."""
+    misses = [step.miss > _FAULTY_MISS for step in steps]
+    return sum(misses) > max(len(steps) / 2, 1)
 
 
 def _shows_rescaling(plain: Step, mapped: Step) -> bool:

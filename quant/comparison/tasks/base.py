@@ -121,7 +121,7 @@ class Task:
         return ()
 
     def verdict(self, metrics: Mapping[str, Metric]) -> Verdict:
-        return graded(metrics["sqnr_db"], 20, 12, "The outputs have an SQNR of at least {}.")
+        return graded(metrics["sqnr_db"], 20, 12, "The worst output has an SQNR of {}.")
 
     def describe(self, size: Size, outputs: Outputs, count: int | None) -> list[str]:
         """One model's result in words, with at most `count` entries or the usual number."""
@@ -232,4 +232,6 @@ def change_verdict(
     if (verdict.grade, unlabelled.grade) == ("good", "poor"):
         # Labels that the float model fails on too leave nothing to lose.
         return Verdict("fair", f"{verdict.reason} But the results differ. {unlabelled.reason}")
+    if verdict.grade != "good" and change.interval and change.interval[1] > 0:
+        return verdict._replace(reason=f"{verdict.reason} On so few samples, that may be chance.")
     return verdict

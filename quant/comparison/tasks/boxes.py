@@ -11,22 +11,23 @@ MOST_BOXES = 100
 
 _SUPPRESSING_OVERLAP = 0.6
 _MATCHING_OVERLAP = 0.5
-_BLOCK = 192
-_MOST_CANDIDATES = 16 * _BLOCK
+_BLOCK = 128
+_MOST_CANDIDATES = 24 * _BLOCK
+_LATER = np.triu(np.ones((_BLOCK, _BLOCK), bool), 1)
 
 
 def from_centres(centres: Array, sizes: Array, scores: Array, classes: Array) -> Array:
-    return np.column_stack([centres - sizes / 2, centres + sizes / 2, scores, classes])
+    columns = centres - sizes / 2, centres + sizes / 2, scores[:, None], classes[:, None]
+    return np.hstack(columns, dtype=np.float32)
 
 
 def overlaps(first: Array, second: Array) -> Array:
     """The IoU of each box with each, and 0 between two classes."""
     a, b = np.ascontiguousarray(first.T)[:, :, None], np.ascontiguousarray(second.T)[:, None]
-    width, height = (
-        np.maximum(np.minimum(a[far], b[far]) - np.maximum(a[near], b[near]), 0)
-        for near, far in ((0, 2), (1, 3))
-    )
-    common = width * height * (a[CLASS] == b[CLASS])
+    sides = np.minimum(a[2:4], b[2:4])
+    sides -= np.maximum(a[:2], b[:2])
+    np.maximum(sides, 0, out=sides)
+    common = sides[0] * sides[1] * (a[CLASS] == b[CLASS])
     areas = [(x[2] - x[0]) * (x[3] - x[1]) for x in (a, b)]
     return common / np.maximum(areas[0] + areas[1] - common, 1e-12)
 
@@ -45,7 +46,7 @@ def suppress(boxes: Array) -> Array:
         block = boxes[start : start + _BLOCK]
         if len(kept):
             block = block[(overlaps(kept, block) <= _SUPPRESSING_OVERLAP).all(axis=0)]
-        hides = np.triu(overlaps(block, block) > _SUPPRESSING_OVERLAP, 1)
+        hides = (overlaps(block, block) > _SUPPRESSING_OVERLAP) & _LATER[: len(block), : len(block)]
         hidden = np.zeros(len(block), bool)
         for index in np.flatnonzero(hides.any(axis=1)).tolist():
             if not hidden[index]:

@@ -151,7 +151,8 @@ class Classification(Task):
 
 def _rank(scores: Array, index: int) -> int:
     """How many classes come before this one. Of equal scores the first wins, as in `argmax`."""
-    return int((scores[:index] >= scores[index]).sum() + (scores[index:] > scores[index]).sum())
+    mine = scores[index]
+    return int(np.count_nonzero(scores[:index] >= mine) + np.count_nonzero(scores[index:] > mine))
 
 
 def _indices_by_name(names: Sequence[str]) -> dict[str, int]:

@@ -22,12 +22,13 @@ from ..labels import (
     sample_paths,
     text_lines,
 )
-from .boxes import CLASS, MOST_BOXES, SCORE
+from .boxes import CLASS, MOST_BOXES, SCORE, overlaps
 
 # COCO's own training set has 450 MB.
 _MAX_JSON_BYTES = 2**30
 # Boxes that were cut at the picture's edge overshoot it a little.
 _MOST_SHARE = 1.1
+_NEARLY_A_HIT = 0.49
 
 
 class Truth(NamedTuple):
@@ -72,10 +73,10 @@ def _read_yolo(path: Path) -> Array:
             raise DataError(f"{path}:{number}: a line must be CLASS X Y W H, not {line[:80]!r}")
         if not all(1 - _MOST_SHARE <= value <= _MOST_SHARE for value in values):
             raise DataError(f"{path}:{number}: YOLO boxes are in shares of the image, from 0 to 1")
-        points = np.reshape(values, (-1, 2))
+        xs, ys = values[::2], values[1::2]
         if not is_outline:
-            points = points[0] + np.outer((-0.5, 0.5), points[1])
-        rows.append((*points.min(axis=0), *points.max(axis=0), 0, label))
+            xs, ys = ([centre - size / 2, centre + size / 2] for centre, size in (xs, ys))
+        rows.append((min(xs), min(ys), max(xs), max(ys), 0, label))
     return _rows(rows)
 
 
@@ -121,6 +122,20 @@ def _classes(path: Path, categories: list[Any], names: Sequence[str]) -> dict[in
     return {int(x["id"]): known.get(x["name"], len(names) + n) for n, x in enumerate(categories)}
 
 
+def _deciding(truths: Sequence[Array], found: Sequence[Array]) -> list[Array]:
+    """Without the boxes that come after their class's last possible hit, as those change no AP."""
+    hits = np.concatenate(
+        [
+            boxes[(overlaps(truth, boxes) >= _NEARLY_A_HIT).any(axis=0)]
+            for truth, boxes in zip(truths, found, strict=True)
+        ]
+    )
+    hits = hits[np.argsort(hits[:, SCORE])]
+    classes, first = np.unique(hits[:, CLASS], return_index=True)
+    lowest = dict(zip(classes.tolist(), hits[first, SCORE].tolist(), strict=True))
+    return [x[x[:, SCORE] >= [lowest.get(k, np.inf) for k in x[:, CLASS].tolist()]] for x in found]
+
+
 def average_precision(
     truths: Sequence[Array], found: Sequence[Array]
 ) -> tuple[float, float] | tuple[None, None]:
@@ -128,13 +143,14 @@ def average_precision(
     from faster_coco_eval import COCO, COCOeval_faster
 
     classes = np.unique(np.concatenate([boxes[:, CLASS] for boxes in truths])).astype(int).tolist()
+    found = _deciding(truths, found)
     if not any((boxes[:, SCORE] == 0).any() for boxes in truths):
         return None, None
 
     def dataset(pictures: Sequence[Array], key: str) -> Any:
         annotations: list[dict[str, Any]] = []
         for picture, boxes in enumerate(pictures):
-            for x1, y1, x2, y2, value, label in boxes[np.isin(boxes[:, CLASS], classes)].tolist():
+            for x1, y1, x2, y2, value, label in boxes.tolist():
                 annotations.append(
                     {
                         "id": len(annotations) + 1,

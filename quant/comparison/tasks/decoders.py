@@ -107,11 +107,12 @@ class Heads(Decoder):
         has_sigmoid = all(_are_shares(head) for _, head in heads.values())
         # Nearly all cells hold no object, which tells these heads from other feature maps.
         objectness = max(np.median(head[:, 4]) for _, head in heads.values())
-        if objectness > (0.1 if has_sigmoid else -2) and not setup.reading.decoder:
+        is_guess = setup.reading.task == "auto" and not setup.reading.decoder
+        if is_guess and objectness > (0.1 if has_sigmoid else -2):
             return None
         anchors = setup.reading.anchors or _ANCHORS.get(len(heads), ())
         if len(anchors) != (wanted := 2 * _ANCHORS_PER_CELL * len(heads)):
-            if not setup.reading.anchors and setup.reading.task == "auto":
+            if is_guess and not setup.reading.anchors:
                 return None
             raise DataError(f"the model's {len(heads)} grids need --anchors with {wanted} numbers")
         whose = "the given" if setup.reading.anchors else "YOLOv5's default"
@@ -126,13 +127,14 @@ class Heads(Decoder):
             head = _anchored_head(outputs[name], size, stride)
             if head is None:
                 raise ModelError(f"{name} {outputs[name].shape} is no grid of stride {stride}")
-            scores = activate(head[:, 4]) * activate(head[:, 5:].max(axis=1))
-            anchor, cell = np.nonzero((head[:, 4] >= least) & (scores >= floor))
+            anchor, cell = np.nonzero(head[:, 4] >= least)
             rows = head[anchor, :, cell]
+            classes = rows[:, 5:].argmax(axis=1)
+            scores = activate(rows[:, 4]) * activate(rows[np.arange(len(rows)), 5 + classes])
             box = 2 * activate(rows[:, :4])
             centres = (box[:, :2] - 0.5 + _cells(size, (stride,))[cell, :2]) * stride
-            sizes = box[:, 2:] ** 2 * anchors[anchor]
-            found.append(from_centres(centres, sizes, scores[anchor, cell], rows[:, 5:].argmax(1)))
+            sizes = box[:, 2:] ** 2 * anchors[anchor].astype(np.float32)
+            found.append(from_centres(centres, sizes, scores, classes))
         return np.concatenate(found)
 
 
@@ -213,10 +215,23 @@ class DecodedV5(Table):
         return from_centres(rows[chosen, :2], rows[chosen, 2:4], scores, classes)
 
 
+class DecodedX(DecodedV5):
+    """The same with one row for a cell, as YOLOX gives when it decodes in the model."""
+
+    rows_per_cell = 1
+    title = "YOLOX boxes"
+
+    @classmethod
+    def count_classes(cls, rows: Array) -> int:
+        # Given an object, every cell favours some class. In YOLOv8, nearly none does.
+        classes = super().count_classes(rows)
+        return classes if classes > 0 and np.median(rows[:, 5 : 5 + classes].max(1)) > 0.05 else 0
+
+
 class RawX(Table):
     """(offset, log size, objectness, classes), in strides."""
 
-    title = "YOLOX boxes"
+    title = "YOLOX raw head"
 
     @classmethod
     def count_classes(cls, rows: Array) -> int:
@@ -287,8 +302,8 @@ class Custom(Decoder):
 _FAMILIES: dict[str, tuple[type[Decoder], ...]] = {
     "rows": (Rows,),
     "yolov5": (Heads, DecodedV5),
+    "yolox": (DecodedX, RawX),
     "yolov8": (DecodedV8, RawV8),
-    "yolox": (RawX,),
 }
 
 

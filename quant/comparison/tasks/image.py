@@ -90,7 +90,7 @@ class ImageToImage(Task):
             Panel("input", picture),
             Panel("float", planes_picture(before, self.settings.pixel)),
             Panel("int8", planes_picture(after, self.settings.pixel)),
-            Panel(f"difference, up to {_PLAIN_DIFFERENCE:.0%}", difference_picture(difference)),
+            Panel("difference", difference_picture(difference)),
         ]
 
 

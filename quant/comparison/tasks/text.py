@@ -29,6 +29,10 @@ def _is_sequence(array: Array) -> bool:
     return array.squeeze().ndim == 2
 
 
+def _names_blank(entry: str) -> bool:
+    return len(entry) != 1 or entry in " -_#█"
+
+
 class Text(Task):
     name = "text"
 
@@ -62,6 +66,9 @@ class Text(Task):
         if len(characters) == classes - 2:
             # PP-OCR's dictionaries leave out the space, which is its last class.
             characters.append(" ")
+        elif len(characters) == classes and not _names_blank(characters[self.blank]):
+            # Some dictionaries have no line for the blank, and one too many at their end.
+            characters.pop()
         if len(characters) == classes - 1:
             characters.insert(self.blank, "")
         if len(characters) != classes:

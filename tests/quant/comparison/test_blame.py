@@ -78,6 +78,14 @@ def test_an_odd_scale_is_named(slip):
     assert (warning.name, "of last" in warning.message) == ("odd-scale", True)
 
 
+def test_upstreams_all_zero_filters_are_not_odd():
+    int8 = convert(MODEL, PLAN)
+    weights = layer_named(int8, "depthwise").weights
+    weights["weight"][:4] = -127
+    weights["weight_scales"] = np.where(np.arange(8) < 4, np.inf, weights["weight_scales"])
+    assert "odd-scale" not in [x.name for x in compare(MODEL, int8, DATA, layers=True).warnings]
+
+
 def rescale(int8):
     """Powers of two, undone by the weight scales, leave the int8 arithmetic as it was."""
     for maker, reader, gain in (("first", "depthwise", 8), ("depthwise", "last", -0.25)):
@@ -150,6 +158,18 @@ def test_a_model_of_another_converter_is_matched_by_its_values():
     found = analyse(graph, int8, DATA)
     assert found.keep_float == expected.keep_float == ["b"]
     assert figures(found) == figures(expected)
+
+
+def test_another_checkpoint_is_named_and_not_taken_for_a_rescaling():
+    trained = MODEL.copy()
+    for layer in list(trained)[1:]:
+        weight = layer.weights["weight"]
+        layer.weights["weight"] = weight * (1.2 + 0.4 * noise(weight.shape, 9))
+    result = compare(MODEL, to_int8(trained, DATA), DATA, layers=True)
+    assert ([x.name for x in result.warnings], result.analysis.rescaled) == (
+        ["other-weights"],
+        False,
+    )
 
 
 def test_a_layer_that_scales_at_run_time_has_no_threshold():

@@ -48,6 +48,10 @@ LAYOUTS = {
         {"out": table(3 * CELLS, [40, 30, 9, 9, 0, 1, 0], [40, 24, 32, 32, 1, 0, 1])},
         SQUARE,
     ),
+    "yolox boxes": (
+        {"out": table(CELLS, [40, 30, 9, 9, 0, 1, 0], [40, 24, 32, 32, 1, 0, 1])},
+        SQUARE,
+    ),
     "v8 boxes": ({"out": DECODED_V8.T}, SQUARE),
     "v8 masks": ({"out": np.hstack([DECODED_V8, noise((CELLS, 32))]).T}, SQUARE),
     "v8 raw": ({"mask": noise((CELLS, 32)), "out": RAW_V8}, SQUARE),
@@ -78,7 +82,7 @@ def test_feature_maps_are_not_taken_for_heads():
     outputs = {f"out{s}": noise((96, 64 // s, 96 // s)) for s in STRIDES}
     assert task_for(outputs, SIZE).name == "outputs"
     with pytest.raises(ModelError, match="--plugin"):
-        task_for(outputs, SIZE, task="detection")
+        task_for({"out": outputs["out8"]}, SIZE, task="detection")
 
 
 def own_rows(outputs, size):

@@ -118,6 +118,8 @@ def test_ctc_strings():
     data = [noise((3, 4, 8))] * 2
     task = task_for(before, data=data, labels=["aa b"] * 2, names=[*"abc"])
     assert task.describe((8, 4), before, None) == ["aa b"]
+    for names in (["blank", *"abc "], [*"-abc "], [*"abc "], [*"abc ."]):
+        assert task_for(before, data=data, names=names).describe((8, 4), before, None) == ["aa b"]
     metrics = score(task, [(before, shifted), (before, other)])
     assert (metrics["agreement"], metrics["character_agreement"]) == (50, 100 * 7 / 8)
     assert (metrics["accuracy_float"], metrics["accuracy_int8"]) == (100, 50)
