@@ -2,7 +2,7 @@
 
 import math
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -43,16 +43,23 @@ class Runner:
         return StockNet(graph, self.threads) if self.engine == "ncnn" else Net(graph, self.threads)
 
     def run_float(self, inputs: Mapping[str, Array]) -> Outputs:
-        return self.nets[0].run(inputs, self.pair.fetched)
+        return _run(self.nets[0], inputs, self.pair.fetched)
 
     def run_int8(self, inputs: Mapping[str, Array]) -> Outputs:
         """The results under the float model's names."""
         names = {name: self.pair.int8_names[name] for name in self.pair.fetched}
         try:
-            results = self.nets[1].run(self.pair.int8_inputs(inputs), names.values())
+            results = _run(self.nets[1], self.pair.int8_inputs(inputs), names.values())
         except ModelError as error:
             raise ModelError(f"in the int8 model, {error}") from None
         return {name: results[theirs] for name, theirs in names.items()}
+
+
+def _run(net: Net | StockNet, inputs: Mapping[str, Array], outputs: Iterable[str]) -> Outputs:
+    if isinstance(net, StockNet):
+        return net.run(inputs, outputs)
+    # Channels stay last in memory, which spares a transpose and suits the decoders.
+    return {name: blob.copy(order="K") for name, blob in net.peek(inputs, outputs).items()}
 
 
 @dataclass
