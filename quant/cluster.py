@@ -41,6 +41,8 @@ def workers(scheduler: Any, threads: int | None = None) -> Iterator[tuple[Execut
         client = scheduler
         try:
             if isinstance(scheduler, str):
+                # A Client that fails on its address hangs when it is collected.
+                distributed.comm.resolve_address(scheduler)
                 client = distributed.Client(scheduler, timeout=_WAIT_SECONDS, set_as_default=False)
                 stack.enter_context(client)
             client.wait_for_workers(1, timeout=_WAIT_SECONDS)

@@ -81,7 +81,7 @@ def compare(
         )
     typer.echo(result.to_json() if json else str(result))
     if html:
-        write_atomically({html: result.to_html().encode(errors="xmlcharrefreplace")})
+        write_atomically({html: result.to_html().encode()})
         note(f"wrote {html}")
     elif result.verdict.grade != "good" and not layers:
         note("To find the layers to blame, add --layers or --html report.html.")

@@ -108,6 +108,12 @@ def _odd_scales(graph: Graph, analysis: LayerAnalysis) -> Iterator[str]:
 def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Notice]:
     if analysis and (odd := list(_odd_scales(graph, analysis))):
         yield Notice("odd-scale", f"{_some(odd, '; ')}. Check those scales.")
+    if analysis and (strange := [x.name for x in analysis.layers if x.own_sqnr_db is None]):
+        yield Notice(
+            "unmatched-layers",
+            f"the float model has no blob like the output of {_some(strange, ', ')}. The ranking "
+            "and its gain leave such layers out. Are the two models the same network?",
+        )
     if analysis and analysis.other_weights:
         yield Notice(
             "other-weights",

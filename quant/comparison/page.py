@@ -27,7 +27,7 @@ def render_page(result: Comparison) -> str:
     }
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     layers = result.analysis.layers if result.analysis else []
-    return environment.from_string(template).render(
+    page = environment.from_string(template).render(
         result=result,
         analysis=result.analysis,
         advice=result.analysis and keep_float_advice(result.analysis),
@@ -37,6 +37,8 @@ def render_page(result: Comparison) -> str:
         histogram_range=histogram_range,
         examples=[(example, result.draw(example.position)) for example in result.worst],
     )
+    # A file's name may hold bytes that are not text.
+    return page.encode(errors="replace").decode()
 
 
 def _data_url(content: bytes, kind: str) -> str:

@@ -1,3 +1,4 @@
+import socket
 import sys
 
 import psutil
@@ -6,7 +7,7 @@ from distributed import Client, LocalCluster
 
 from ncnnq.cli import ncnn2table
 from ncnnq.cli.main import app
-from ncnnq.quant import calibrate, compare, parallel
+from ncnnq.quant import calibrate, cluster, compare, parallel
 from ncnnq.quant.table import format_table
 from ncnnq.runtime import NcnnqError, write_ncnn
 from ncnnq.runtime.layer import LAYER_TYPES
@@ -22,8 +23,8 @@ def client():
     local = {"host": "127.0.0.1", "dashboard_address": None}
     local["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
     with (
-        LocalCluster(n_workers=2, threads_per_worker=1, **local) as cluster,
-        Client(cluster, set_as_default=False) as client,
+        LocalCluster(n_workers=2, threads_per_worker=1, **local) as machines,
+        Client(machines, set_as_default=False) as client,
     ):
         yield client
 
@@ -87,6 +88,15 @@ def test_the_table_is_the_same_when_a_worker_is_killed_midway(client, monkeypatc
     killed[0].join(10)
     assert killed[0].exitcode
     assert format_table(MODEL, there) == format_table(MODEL, calibrate(MODEL, data, method="kl"))
+
+
+def test_a_wrong_address_gets_a_message(monkeypatch):
+    monkeypatch.setattr(cluster, "_WAIT_SECONDS", 0.3)
+    with socket.socket() as silent:
+        silent.bind(("127.0.0.1", 0))
+        for address in ("nonsense://x", f"127.0.0.1:{silent.getsockname()[1]}"):
+            with pytest.raises(NcnnqError, match="cannot use the Dask scheduler"):
+                compare(MODEL, MODEL, arrays(1), scheduler=address)
 
 
 def test_a_missing_extra_is_named(monkeypatch):

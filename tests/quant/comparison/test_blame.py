@@ -172,6 +172,14 @@ def test_another_checkpoint_is_named_and_not_taken_for_a_rescaling():
     )
 
 
+def test_a_layer_without_a_counterpart_is_named():
+    other = graph_of(conv("wide", "data", 3, 11), conv("out", "wide", 11, 8))
+    result = compare(MODEL, to_int8(other, DATA), DATA, layers=True)
+    assert [x.name for x in result.warnings] == ["unmatched-layers"]
+    assert figures(result.analysis)[0] == (None, None, None)
+    assert "n/a" in result.to_html()
+
+
 def test_a_layer_that_scales_at_run_time_has_no_threshold():
     graph = graph_of(LSTM("lstm", ["data"], ["out"], num_output=8, weight_data_size=8 * 4 * 6))
     data = [noise((5, 6), seed) for seed in range(3)]
