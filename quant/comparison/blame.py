@@ -30,7 +30,7 @@ from .walk import Blobs, Step, Walk, noise_ratio, weights_differ
 HISTOGRAM_BINS = 96
 _FEWEST_SAMPLES, _MOST_SAMPLES = 2, 16
 # Bounds on the values held for each model, and on the multiply-adds of all probes.
-_MOST_VALUES, _MOST_WORK = 2**26, 2**40
+_MOST_VALUES, _MOST_WORK = 3 * 2**24, 2**40
 # The list of layers to keep float ends at this many, at a layer with less than this share of the
 # noise, or when this share of the noise is left.
 _MOST_KEPT, _LEAST_BLAME, _ENOUGH_LEFT = 8, 0.04, 0.25
