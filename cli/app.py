@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib.util
 import inspect
+import io
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -58,6 +59,9 @@ def add_command(app: typer.Typer, function: Command) -> None:
 
     @functools.wraps(function)
     def command(plugin: list[Path] | None = None, **values: Any) -> None:
+        if isinstance(sys.stdout, io.TextIOWrapper):
+            # A Windows pipe cannot encode every name of a file, a layer or a class.
+            sys.stdout.reconfigure(errors="backslashreplace")
         with _reported_failures():
             for path in plugin or ():
                 load_plugin(path)

@@ -1,0 +1,68 @@
+"""The manual's examples run as they are printed, and its links lead somewhere."""
+
+import re
+import shlex
+import shutil
+
+import onnx
+import pytest
+
+from ncnnq.cli.main import app
+from ncnnq.runtime import load_graph, write_ncnn
+from support.corpus import ROOT
+from support.graphs import noise
+from support.onnx_models import parse
+from support.pipeline import invoke
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(f"```{language}\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.S)
+
+
+@pytest.fixture
+def workplace(tmp_path, monkeypatch):
+    """A small classifier and two folders of photos, under the names that the manual uses."""
+    monkeypatch.chdir(tmp_path)
+    model = parse(
+        "(float[1,3,H,W] input) => (float[1,10] logits)",
+        """a = Conv<strides=[8,8]>(input, w1) b = Relu(a) c = Conv(b, w2) d = Relu(c)
+           e = GlobalAveragePool(d) f = Flatten(e) logits = Gemm<transB=1>(f, w3)""",
+        w1=noise((8, 3, 3, 3)),
+        w2=noise((16, 8, 1, 1)),
+        w3=noise((10, 16)),
+    )
+    onnx.save(model, "model.onnx")
+    write_ncnn(load_graph("model.onnx"), "model.param")
+    for folder in ("photos", "test_photos"):
+        shutil.copytree(ROOT / "calibration_data", folder)
+    return tmp_path
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/walkthrough.md", "docs/commands.md"])
+def test_commands(workplace, page):
+    lines = [line for block in blocks(page, "sh") for line in block.splitlines()]
+    commands = [shlex.split(line, comments=True) for line in lines if line.startswith("ncnnq ")]
+    for _, *arguments in commands:
+        result = invoke(app, *arguments)
+        assert result.exit_code == 0, result.output
+    assert load_graph("int8.param").output_names == ["logits"]
+
+
+def test_the_python_page(workplace):
+    names = {}
+    exec("\n".join(blocks("docs/python.md", "python")), names)
+    assert names["stacked"]["logits"].shape == (2, 10)
+    assert names["comparison"].metrics["sqnr_db"] > 25
+    assert (workplace / "kl.bin").exists()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            titles = re.findall("^#+ (.*)", path.read_text("utf-8").lower(), re.M)
+            assert anchor in [re.sub(r"[^\w -]", "", title).replace(" ", "-") for title in titles]
