@@ -122,7 +122,7 @@ def _summary(record: "Record") -> list[str]:
     return [
         *lines,
         f"  {_SCORE}: {scores}; kept {record.chosen}",
-        f"  with blobs in fp16, as on phones: {loss:+.1f} dB",
+        f"  with blobs in fp16, as on phones, that changes by {loss:+.1f} dB",
         f"int8: {record.int8_layers} of {layer_count} layers, "
         f"{record.int8_share:.1%} of the multiply-adds{added}",
         f"size: {record.bin_bytes / 1e6:.2f} MB, from {record.float_bytes / 1e6:.2f} MB in float32",

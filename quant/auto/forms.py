@@ -1,6 +1,6 @@
 """The int8 forms that each layer could take, and the rewrites of the float model behind them."""
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Collection, Container, Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -106,11 +106,15 @@ def code_inputs(
     graph: Graph,
     shapes: Mapping[str, Shape],
     sites: Mapping[Layer, Site],
-    kept: Container[str],
+    kept: Collection[str],
     frozen: Container[Layer],
     techniques: Container[Technique],
-) -> None:
-    """Rewrite the float `graph` exactly so that its inner blobs suit int8, and code each site."""
+    unshifted: Iterable[str] = (),
+) -> list[Region]:
+    """Rewrite the float `graph` exactly so that its inner blobs suit int8, and code each site.
+
+    It returns the regions that it shifted.
+    """
     if Technique.EQUALIZATION in techniques:
         models = {layer: site.model for layer, site in sites.items()}
         for layer, gain in equalize(graph, shapes, models, kept, frozen).items():
@@ -119,10 +123,16 @@ def code_inputs(
         coding = best_coding([(site.model, site.gain) for site in group])
         for site in group:
             site.adopt(coding)
-    if Technique.ZERO_SHIFT in techniques:
-        for region in find_regions(graph, shapes, kept, frozen):
-            if readers := [sites[layer] for layer in region.readers if layer in sites]:
-                _shift(graph, region, readers)
+    if Technique.ZERO_SHIFT not in techniques:
+        return []
+    return [
+        region
+        for region in find_regions(graph, shapes, {*kept, *unshifted}, frozen)
+        # A reader without a site is float.
+        if region.readers
+        and all(layer in sites for layer in region.readers)
+        and _shift(graph, region, [sites[layer] for layer in region.readers])
+    ]
 
 
 def _sibling_groups(graph: Graph, sites: Mapping[Layer, Site]) -> list[list[Site]]:
@@ -139,14 +149,16 @@ def _sibling_groups(graph: Graph, sites: Mapping[Layer, Site]) -> list[list[Site
     return list(groups.values())
 
 
-def _shift(graph: Graph, region: Region, sites: Sequence[Site]) -> None:
+def _shift(graph: Graph, region: Region, sites: Sequence[Site]) -> bool:
     signs = {zero: sign for zero in _ZEROS if (sign := region.orientation(zero))}
     coding = best_coding([(site.model, site.gain) for site in sites], list(signs))
     pays = coding.noise * _WORTH_A_SHIFT < sum(site.noise for site in sites)
-    if coding.zero and pays and _SHIFT_GAINS[0] <= coding.scale <= _SHIFT_GAINS[1]:
-        # The blobs become levels. The border is then right whether or not ncnn scales it.
-        stretch, zero = signs[coding.zero] * coding.scale, signs[coding.zero] * coding.zero
-        map_region(graph, region, stretch, zero)
-        for site in sites:
-            site.stretch, site.zero = stretch, zero
-            site.adopt(coding)
+    if not (coding.zero and pays and _SHIFT_GAINS[0] <= coding.scale <= _SHIFT_GAINS[1]):
+        return False
+    # The blobs become levels. The border is then right whether or not ncnn scales it.
+    stretch, zero = signs[coding.zero] * coding.scale, signs[coding.zero] * coding.zero
+    map_region(graph, region, stretch, zero)
+    for site in sites:
+        site.stretch, site.zero = stretch, zero
+        site.adopt(coding)
+    return True

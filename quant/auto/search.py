@@ -5,9 +5,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TypeVar
 
+import numpy as np
+
 from ...runtime.graph import Graph
 from ...runtime.layer import Layer, Shape
-from ...runtime.layers.weighted import Quantizable
+from ...runtime.layers.weighted import Quantizable, Weighted
 from ..convert import int8_layer
 from ..parallel import Progress, ordered_map
 from ..plan import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
@@ -24,6 +26,10 @@ from .techniques import ALL, Technique
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+
+# Near level 127, fp16 has steps of 1/16. That stays under int8's own rounding through a Scale
+# layer of this gain, and through a sum of this many terms.
+_MOST_MAGNIFIED, _MOST_FP16_TERMS = 4, 256
 
 
 @dataclass
@@ -55,19 +61,24 @@ class Job:
 
 
 def search(job: Job) -> tuple[Graph, Plan]:
-    graph = job.graph.copy()
-    layers = plannable_layers(graph)
+    layers = plannable_layers(job.graph)
     decisions = {**_barriers(job, layers), **job.settled}
-    sites = _code(job, graph, [layer for layer in layers if layer.name not in decisions])
-    for layer, site in sites.items():
-        if site.is_too_faint:
-            decisions[layer.name] = FloatLayer("its input is too small for a scale that fits fp16")
-    choices = _Options(job, graph, [x for x in layers if x.name not in decisions], sites).choose()
-    forms = {name: choice for name, choice in choices.items() if isinstance(choice, Form)}
-    decisions |= {name: x.decision if isinstance(x, Form) else x for name, x in choices.items()}
-    plan = Plan({layer.name: decisions[layer.name] for layer in layers}, job.survey.histograms)
-    plan = safe_plan(_with_forms(graph, forms.values()), plan, job.keep_blobs)
-    return _with_forms(graph, (forms[name] for name in plan.int8_layers if name in forms)), plan
+    options = _Options(job, [x.name for x in layers if x.name not in decisions], unshifted=set())
+    choices = options.choose()
+    while True:
+        forms = {name: x for name, x in choices.items() if isinstance(x, Form)}
+        decisions |= {name: x.decision if isinstance(x, Form) else x for name, x in choices.items()}
+        plan = Plan({layer.name: decisions[layer.name] for layer in layers}, job.survey.histograms)
+        plan = safe_plan(_with_forms(options.graph, forms.values()), plan, job.keep_blobs)
+        forms = {name: forms[name] for name in plan.int8_layers if name in forms}
+        if not (unshifted := options.harmed_in_fp16(plan, forms)):
+            return _with_forms(options.graph, forms.values()), plan
+        # The same choices again, on a model without those shifts.
+        decisions, options = (
+            plan.layers,
+            _Options(job, options.names, options.unshifted | unshifted),
+        )
+        choices = dict(options.refit(forms))
 
 
 def _with_forms(graph: Graph, forms: Iterable[Form]) -> Graph:
@@ -89,34 +100,65 @@ def _barriers(job: Job, layers: Sequence[Layer]) -> dict[str, FloatLayer]:
     return {name: FloatLayer(reason) for name, reason in reasons.items()}
 
 
-def _code(job: Job, graph: Graph, layers: Sequence[Layer]) -> dict[Layer, Site]:
-    calibrated = [layer for layer in layers if isinstance(layer, Quantizable)]
-    found = job.map("ranges", lambda x: Site(x, job.survey.observations[x.name]), calibrated)
-    sites: dict[Layer, Site] = {site.layer: site for site in found}
-    frozen = {x for x in graph if isinstance(job.settled.get(x.name), Int8Layer)}
-    code_inputs(graph, job.shapes, sites, job.keep_blobs, frozen, job.techniques)
-    return sites
-
-
 class _Options:
     """Each open layer can be int8 as it is, int8 behind a Scale layer, or float."""
 
-    def __init__(
-        self, job: Job, graph: Graph, layers: Sequence[Layer], sites: Mapping[Layer, Site]
-    ) -> None:
-        self.job, self.graph, self.layers, self.sites = job, graph, layers, sites
+    def __init__(self, job: Job, names: Sequence[str], unshifted: set[str]) -> None:
+        """Rewrite a copy of the job's model, but leave the regions of `unshifted` blobs."""
+        self.job, self.names, self.unshifted = job, names, unshifted
+        self.graph = graph = job.graph.copy()
+        self.layers = layers = [x for x in plannable_layers(graph) if x.name in names]
         self.work = sum(costs.multiply_adds(x, job.shapes) for x in plannable_layers(graph)) or 1
         self.time = costs.running_time(graph, job.shapes) or 1
         self.size = sum(map(costs.stored_bytes, graph)) - sum(map(costs.weight_count, layers)) or 1
+        calibrated = [layer for layer in layers if isinstance(layer, Quantizable)]
+        found = job.map("ranges", lambda x: Site(x, job.survey.observations[x.name]), calibrated)
+        self.sites: dict[Layer, Site] = {site.layer: site for site in found}
+        frozen = {x for x in graph if isinstance(job.settled.get(x.name), Int8Layer)}
+        self.shifted = code_inputs(
+            graph, job.shapes, self.sites, job.keep_blobs, frozen, job.techniques, unshifted
+        )
+
+    def harmed_in_fp16(self, plan: Plan, forms: Mapping[str, Form]) -> set[str]:
+        """The shifted blobs beside which a phone's fp16 sums would cancel against a large bias."""
+
+        def magnifies(form: Form) -> bool:
+            factors = form.scale_layer.weights["scale"] if form.scale_layer else 0
+            return bool(np.max(np.abs(factors)) > _MOST_MAGNIFIED)
+
+        floats, blobs = plan.float_reasons, set()
+        for region in self.shifted:
+            for x in region.readers:
+                if x.name in floats or (x.name in forms and magnifies(forms[x.name])):
+                    blobs.add(x.inputs[0])
+            for source in region.sources:
+                if isinstance(source, Weighted) and source.name not in plan.int8_layers:
+                    terms = math.prod(source.weight_shape[1:])
+                    blobs.update(source.outputs if terms > _MOST_FP16_TERMS else ())
+        return blobs
+
+    def refit(self, forms: Mapping[str, Form]) -> dict[str, Form]:
+        """Forms of the same kinds as these, which were made for another rewrite of the model."""
+
+        def again(layer: Layer) -> Form:
+            return (forms[layer.name].scale_layer and self._scaled(layer)) or self._plain(layer)
+
+        layers = [layer for layer in self.layers if layer.name in forms]
+        return {form.layer.name: form for form in self.job.map("rounding", again, layers)}
 
     def choose(self) -> dict[str, Form | FloatLayer]:
-        job, names = self.job, [layer.name for layer in self.layers]
+        faint = FloatLayer("its input is too small for a scale that fits in fp16")
+        settled = {x.name: faint for x, site in self.sites.items() if site.is_too_faint}
+        return {**settled, **self._choose([x for x in self.layers if x.name not in settled])}
+
+    def _choose(self, layers: Sequence[Layer]) -> dict[str, Form | FloatLayer]:
+        job, names = self.job, [layer.name for layer in layers]
         mixed = Technique.MIXED_PRECISION in job.techniques
         if not job.judge.parts or not (mixed or Technique.SCALE_LAYERS in job.techniques):
-            return dict(zip(names, job.map("rounding", self._plain, self.layers), strict=True))
+            return dict(zip(names, job.map("rounding", self._plain, layers), strict=True))
         samples = probe_samples(job.samples, job.survey.sample_shapes, job.shapes, len(names))
-        prober = Prober(self.graph, self.layers, job.judge, samples, job.threads)
-        tried = job.map("trying layers", lambda layer: self._try(layer, prober), self.layers)
+        prober = Prober(self.graph, layers, job.judge, samples, job.threads)
+        tried = job.map("trying layers", lambda layer: self._try(layer, prober), layers)
         options = [[option for form, option in rows if form or mixed] for rows in tried]
         picks = allocate(options, job.int8_share)
         total = sum(rows[0].noise for rows in options)

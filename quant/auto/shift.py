@@ -117,13 +117,16 @@ def map_region(graph: Graph, region: Region, gain: float, offset: float) -> None
 def drop_idle_clips(graph: Graph) -> None:
     """In an int8 graph, drop each fused Clip whose work requantization's own clamp does.
 
-    ncnn's quick int8 depthwise kernels take no activation but ReLU.
+    ncnn's quick int8 depthwise kernels take no activation but ReLU. On ARM, the one for channels
+    that are not packed by eight clamps at -128, so there the Clip has to stay.
     """
     for layer in graph:
         clips = activation_of(layer) == Activation.CLIP
         if clips and isinstance(layer, Quantizable) and layer.requantizes:
             low, high = np.multiply(layer.activation_params[:2], layer.weights["output_scale"])
-            if min(-low, high) > INT8_MAX - 0.5:
+            # A grouped convolution is not depthwise, but keeping its Clip does no harm.
+            unpacked = layer.type_name == "ConvolutionDepthWise" and layer.groups % 8
+            if min(-low, high) > INT8_MAX - 0.5 and not unpacked:
                 del layer.activation_type, layer.activation_params
 
 

@@ -157,7 +157,7 @@ def test_round_to_half_is_fp16():
     np.testing.assert_array_equal(Net(graph, threads=1).run({"x": x})["y"], expected)
 
 
-@pytest.mark.parametrize(("count", "held"), [(2, 1), (16, 2), (200, 33), (1000, 64)])
+@pytest.mark.parametrize(("count", "held"), [(2, 1), (8, 3), (200, 33), (1000, 64)])
 def test_held_back_samples_are_not_fitted(count, held):
     graph = Graph([Input("x", [], ["x"], w=1)])
     fitted, held_back = hold_back(open_samples([np.ones(1)] * count, graph))

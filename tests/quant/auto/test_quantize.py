@@ -5,6 +5,7 @@ import pytest
 
 from ncnnq.quant import calibrate, quantize
 from ncnnq.quant.auto import contest
+from ncnnq.quant.auto.check import Score, score_models
 from ncnnq.quant.calibration import METHODS
 from ncnnq.quant.convert import convert
 from ncnnq.quant.record import read_record
@@ -71,6 +72,29 @@ def test_the_share_trades_accuracy():
     assert all(result.record.int8_share >= share for share, result in results.items())
     scores = [wheel_sqnr(graph, result.graph) for result in results.values()]
     assert scores[0] < scores[1] < scores[2]
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"int8_share": 0.5}, {"keep_float": "depthwise"}, {"keep_float": "project"}]
+)
+def test_no_float_layer_reads_a_shifted_blob(options):
+    # Phones add up in fp16, where the shift would cancel against the bias.
+    graph = uneven_model()
+    result = quantized(graph, **options)
+    assert result.record.float_layers
+    for name in result.record.float_layers.keys() - {"stem"}:
+        (blob,) = layer_named(result.graph, name).inputs
+        assert run_wheel(result.graph, {"data": IMAGES[0]}, [blob])[blob].min() == 0
+    assert wheel_sqnr(graph, result.graph) > 33
+
+
+def test_a_rival_does_not_win_on_the_held_back_samples_alone(monkeypatch):
+    def flattering(original, models, judge, samples, *arguments):
+        scores = score_models(original, models, judge, samples, *arguments)
+        return scores | ({"kl": Score(99, {})} if len(samples) < len(IMAGES) / 2 else {})
+
+    monkeypatch.setattr(contest, "score_models", flattering)
+    assert quantized(uneven_model()).record.chosen == "auto"
 
 
 def test_a_better_rival_is_kept(monkeypatch):
