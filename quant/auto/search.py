@@ -9,6 +9,7 @@ import numpy as np
 
 from ...runtime.graph import Graph
 from ...runtime.layer import Layer, Shape
+from ...runtime.layers.convolution import ConvolutionDepthWise
 from ...runtime.layers.weighted import Quantizable, Weighted
 from ..convert import int8_layer
 from ..parallel import Progress, ordered_map
@@ -30,6 +31,8 @@ Result = TypeVar("Result")
 # Near level 127, fp16 has steps of 1/16. That stays under int8's own rounding through a Scale
 # layer of this gain, and through a sum of this many terms.
 _MOST_MAGNIFIED, _MOST_FP16_TERMS = 4, 256
+# About what one wrong column of a small blob does to the outputs.
+_WRONG_COLUMN_NOISE = 0.01
 
 
 @dataclass
@@ -190,7 +193,24 @@ class _Options:
         growth = costs.stored_bytes(layer) - costs.stored_bytes(int8_layer(layer, plain.decision))
         work, delay = costs.multiply_adds(layer, shapes), costs.float_delay(layer, shapes)
         forms.append((None, Cost(work / self.work, max(growth, 0) / self.size, delay / self.time)))
-        return [(x, Option(prober.noise(layer, x) if x else 0, cost)) for x, cost in forms]
+        noises = (prober.noise(layer, x) if x else _float_noise(layer, shapes) for x, _ in forms)
+        return [(x, Option(noise, cost)) for (x, cost), noise in zip(forms, noises, strict=True)]
+
+
+def _float_noise(layer: Layer, shapes: Mapping[str, Shape]) -> float:
+    """Float is exact, but for one kernel of ncnn's that phones use.
+
+    In fp16, the 3x3 stride-2 depthwise convolution of channels packed by eight gets one column
+    wrong when two or three are left over after the groups of four.
+    """
+    faulty = (
+        isinstance(layer, ConvolutionDepthWise)
+        and layer.groups == layer.num_output == layer.num_input
+        and layer.groups % 8 == 0
+        and (layer.kernel, layer.stride, layer.dilation) == ((3, 3), (2, 2), (1, 1))
+        and shapes[layer.outputs[0]][-1] % 4 >= 2
+    )
+    return _WRONG_COLUMN_NOISE if faulty else 0
 
 
 def _reason(as_int8: Option, as_float: Option, total_noise: float) -> str:

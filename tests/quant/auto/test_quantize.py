@@ -88,6 +88,14 @@ def test_no_float_layer_reads_a_shifted_blob(options):
     assert wheel_sqnr(graph, result.graph) > 33
 
 
+@pytest.mark.parametrize(("width", "stays_float"), [(16, True), (12, False)])
+def test_float_is_avoided_where_phones_get_a_column_wrong(width, stays_float):
+    graph = uneven_model()
+    layer_named(graph, "depthwise").stride_w = 2
+    record = quantized(graph, smooth_images(12, (3, 12, width)), int8_share=0).record
+    assert ("depthwise" in record.float_layers) == stays_float
+
+
 def test_a_rival_does_not_win_on_the_held_back_samples_alone(monkeypatch):
     def flattering(original, models, judge, samples, *arguments):
         scores = score_models(original, models, judge, samples, *arguments)
