@@ -9,6 +9,7 @@ $(BIN)/python:
 # One stamp per extra, so that each target installs only what it needs.
 .venv/%.installed: pyproject.toml | $(BIN)/python
 	$(BIN)/python -m pip install --quiet -e ".[$*]"
+	$(BIN)/python -m compileall -q runtime quant cli
 	touch $@
 
 demo: .venv/demo.installed

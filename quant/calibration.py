@@ -11,7 +11,7 @@ from ..runtime.layers.weighted import Quantizable
 from ..runtime.net import Net
 from ..runtime.preprocess import choose
 from .cluster import workers
-from .parallel import Progress
+from .parallel import Progress, ordered_map
 from .plan import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
 from .safety import safe_plan
 from .samples import Data, Preprocess, open_samples
@@ -66,14 +66,15 @@ def calibrate(
     measured = [x for x in layers if isinstance(x, Quantizable) and not obstacle(x)]
     with workers(scheduler, threads) as (executor, count):
         histograms = collect_histograms(graph, measured, samples, count, progress, executor)
-    return plan_from_histograms(graph, histograms, method)
+    return plan_from_histograms(graph, histograms, method, threads)
 
 
 def plan_from_histograms(
-    graph: Graph, histograms: Mapping[str, Histogram], method: str = "kl"
+    graph: Graph, histograms: Mapping[str, Histogram], method: str = "kl", threads: int | None = None
 ) -> Plan:
     """The plan that one of THRESHOLDS gives, from the histograms of the layers' inputs."""
-    thresholds = {item: THRESHOLDS[method](item) for item in set(histograms.values())}
+    distinct = set(histograms.values())
+    thresholds = dict(zip(distinct, ordered_map(THRESHOLDS[method], distinct, threads), strict=True))
     plan = Plan(histograms=dict(histograms))
     for layer in plannable_layers(graph):
         decision: Int8Layer | FloatLayer

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.counting import count_magnitudes, peak, peaks
+from ..runtime.counting import Counters, peak, peaks
 from ..runtime.errors import ModelError
 from ..runtime.graph import Graph
 from ..runtime.layer import Array, Layer
@@ -64,7 +64,9 @@ class Histogram:
             raise FloatingPointError(largest)
         self._cover(largest)
         if not counted:
-            count_magnitudes([values], np.array([self.bins_per_unit]), self.counts[None])
+            counters = Counters(self.counts[None])
+            counters.add([values], np.array([self.bins_per_unit]))
+            counters.flush()
         self.total += values.size
         self.sample_size = max(self.sample_size, values.size)
 
@@ -148,11 +150,12 @@ class HistogramJob:
         histograms = [
             replace(Histogram.aligned_to(known[n]), counts=counts[n]) for n in range(count)
         ]
+        counters = Counters(counts)
         for sample in chunk:
             values = self._run(sample)
             # One call counts them all, but for the few whose range has to grow first.
             scales = np.array([histogram.bins_per_unit for histogram in histograms], np.float32)
-            found = count_magnitudes(values[:count], scales, counts)
+            found = counters.add(values[:count], scales)
             finite = np.isfinite(np.append(found, peaks(values[count:])))
             if not finite.all():
                 blob = (self.blobs + self.checked)[finite.argmin()]
@@ -160,7 +163,10 @@ class HistogramJob:
             with np.errstate(over="ignore"):
                 counted = found * scales < BINS
             for n, (largest, is_counted) in enumerate(zip(found.tolist(), counted, strict=True)):
+                if not is_counted:
+                    counters.flush(n)
                 histograms[n]._note(values[n], largest, is_counted)
+        counters.flush()
         return dict(zip(self.blobs, histograms, strict=True))
 
 

@@ -1,5 +1,6 @@
 """The loops that calibration runs over every value of every blob."""
 
+import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,25 +12,43 @@ from .layer import Array
 
 def peaks(blobs: Sequence[Array]) -> Array:
     """The largest |x| of each blob, of any layout: 0 if it is empty, NaN if it holds one."""
-    return count_magnitudes(blobs, np.zeros(len(blobs)), np.zeros((len(blobs), 0), np.int64))
+    return Counters(np.zeros((len(blobs), 0), np.int64)).add(blobs, np.zeros(len(blobs)))
 
 
 def peak(values: Array) -> float:
     return float(peaks([values])[0])
 
 
-def count_magnitudes(blobs: Sequence[Array], bins_per_unit: Array, counts: Array) -> Array:
-    """For each blob n, add one to `counts[n, int(|x| * bins_per_unit[n])]` for each x but zero.
+class Counters:
+    """Adds to `counts`, which has a contiguous int64 row for each blob, of 0 or at least 16 bins.
 
-    It returns the blobs' peaks. A blob whose peak lies past its bins is not counted. `counts` is
-    int64, and its rows are contiguous and have either no bins or at least 16.
+    A row is up to date only after `flush`.
     """
-    flat = [np.asarray(blob, np.float32).ravel(order="K") for blob in blobs]
-    table = np.empty((len(flat), 4), np.int64)
-    table[:, 0], table[:, 1] = list(map(address_of, flat)), list(map(len, flat))
-    table[:, 2] = address_of(counts) + counts.strides[0] * np.arange(len(flat))
-    table[:, 3] = counts.shape[1]
-    found = np.zeros(len(flat), np.float32)
-    if flat:
-        call(Measure(), table, np.array(bins_per_unit, np.float32), found, len(flat))
-    return found
+
+    def __init__(self, counts: Array) -> None:
+        self._counts, self._low = counts, np.zeros(counts.shape, np.uint8)
+        self._blobs: Sequence[Array] = ()
+        self._table = np.empty((len(counts), 5), np.int64)
+        self._table[:, 2] = counts.shape[1]
+        for column, array in ((3, counts), (4, self._low)):
+            self._table[:, column] = address_of(array) + array.strides[0] * np.arange(len(array))
+
+    def add(self, blobs: Sequence[Array], bins_per_unit: Array) -> Array:
+        """Count each x but zero of blob n in bin `int(|x| * bins_per_unit[n])` of row n.
+
+        It returns the blobs' peaks. A blob whose peak lies past its bins is not counted.
+        """
+        # `Net.peek` gives the same views for every sample of a size.
+        if len(blobs) != len(self._blobs) or not all(map(operator.is_, blobs, self._blobs)):
+            self._flat = [np.asarray(blob, np.float32).ravel(order="K") for blob in blobs]
+            are_views = all(map(np.may_share_memory, blobs, self._flat))
+            self._blobs = list(blobs) if are_views else ()
+            self._table[:, :2] = np.reshape([(address_of(x), len(x)) for x in self._flat], (-1, 2))
+        found = np.zeros(len(blobs), np.float32)
+        if blobs:
+            call(Measure(), self._table, np.array(bins_per_unit, np.float32), found, len(blobs))
+        return found
+
+    def flush(self, rows: int | slice = slice(None)) -> None:
+        self._counts[rows] += self._low[rows]
+        self._low[rows] = 0

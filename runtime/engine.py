@@ -69,7 +69,7 @@ class Engine:
             if (stages := self._routes.get(key)) is None:
                 if len(self._routes) >= _MOST_ROUTES:
                     self._routes = {}
-                stages = self._routes[key] = self._route(known, outputs, lends)
+                stages = self._routes.setdefault(key, self._route(known, outputs, lends))
             try:
                 return attempt(stages)
             except UntraceableLayer as failure:

@@ -94,7 +94,9 @@ class Net:
             for layer in self.graph:
                 if any(weight.name not in layer.weights for weight in layer.weight_layout()):
                     raise layer.error("it has no weights yet: call load_model")
-            self._started = Engine(self.graph)
+            engine = Engine(self.graph)
+            # Another thread may have got here first.
+            self._started = self._started or engine
         return self._started
 
     @overload

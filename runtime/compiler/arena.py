@@ -51,11 +51,13 @@ class _Arena(threading.local):
 
     memory: Array = np.empty(0, np.uint8)
     address = 0
+    # The places last lent and their views, which serve again while the same places are lent.
+    lent: tuple[object, list[Array]] = None, []
 
     def reserve(self, size: int) -> int:
         if size > len(self.memory):
             # The old block goes first, so that both are never held at once.
-            self.memory = np.empty(0, np.uint8)
+            self.memory, self.lent = np.empty(0, np.uint8), (None, [])
             self.memory = aligned_empty((size,), np.uint8)
             self.address = address_of(self.memory)
         return self.address

@@ -73,7 +73,11 @@ class Executable:
             self._jobs[threads] = _Job(self._steps, self._offsets, threads, self._target)
         results = self._new_results()
         self._start(self._jobs[threads], [*inputs, *results])
-        return [self._lend(place) for place in self._results] if self._lends else results
+        if not self._lends:
+            return results
+        if ARENA.lent[0] is not self._results:
+            ARENA.lent = self._results, [self._lend(place) for place in self._results]
+        return ARENA.lent[1]
 
     def profile(self, inputs: Sequence[Array], threads: int, repeats: int) -> list[StepTime]:
         """The median time of each step, from runs that stop after each."""

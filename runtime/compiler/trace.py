@@ -1,11 +1,12 @@
 """Compiling a run of layers for the sizes of its inputs."""
 
-import functools
+import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..kernels.jit import process_lock
 from ..kernels.target import Target
 from ..layer import Array, Layer, Shape
 from ..reference import run_layer
@@ -14,8 +15,8 @@ from .layout import dense_in_order
 from .nodes import Source, Untraceable, View
 from .tensor import Tensor
 
-# Each holds a few kilobytes. OCR users meet a new width with almost every line.
-_MOST_SIZES = 512
+# OCR users meet a new width with almost every line. Each holds up to a megabyte.
+_MOST_SIZES = 256
 
 
 class UntraceableLayer(Exception):
@@ -78,13 +79,19 @@ class CompiledLayers:
         lends: bool,
     ) -> None:
         self.layers, self.inputs, self.outputs = layers, inputs, outputs
-        # A partial, not a method: a cycle would keep the weights alive until the next collection.
-        compile_for = functools.partial(_compile, layers, inputs, outputs, target, lends)
-        self._compiled = functools.lru_cache(_MOST_SIZES)(compile_for)
+        self._target, self._lends = target, lends
+        self._compiled: dict[tuple[Signature, ...], _Compiled] = {}
 
     def _bind(self, blobs: Mapping[str, Array]) -> tuple[_Compiled, list[Array]]:
         prepared = [_prepare(blobs[name]) for name in self.inputs]
-        return self._compiled(*[signature for signature, _ in prepared]), [a for _, a in prepared]
+        key = tuple([signature for signature, _ in prepared])
+        if (compiled := self._compiled.get(key)) is None:
+            # Threads that start together would each trace the same size.
+            with process_lock(os.getpid()):
+                compiled = self._compiled[key] = self._compiled.get(key) or self._compile(key)
+                if len(self._compiled) > _MOST_SIZES:
+                    del self._compiled[next(iter(self._compiled))]
+        return compiled, [array for _, array in prepared]
 
     def run(self, blobs: Mapping[str, Array], threads: int) -> dict[str, Array]:
         (executable, computed, constants), arrays = self._bind(blobs)
@@ -97,25 +104,17 @@ class CompiledLayers:
         compiled, arrays = self._bind(blobs)
         return compiled.executable.profile(arrays, threads, repeats) if compiled.executable else []
 
-
-def _compile(
-    layers: Sequence[Layer],
-    inputs: Sequence[str],
-    outputs: Sequence[str],
-    target: Target,
-    lends: bool,
-    *signatures: Signature,
-) -> _Compiled:
-    blobs: dict[str, Any] = {n: s.tensor() for n, s in zip(inputs, signatures, strict=True)}
-    sources = [tensor.traced.node for tensor in blobs.values()]
-    for layer in layers:
-        results = trace_layer(layer, [blobs[name] for name in layer.inputs])
-        for name, result in zip(layer.outputs, results, strict=True):
-            blobs.setdefault(name, result)
-    computed = [name for name in outputs if isinstance(blobs[name], Tensor)]
-    views = [blobs[name].traced for name in computed]
-    return _Compiled(
-        Executable(sources, views, target, lends) if views else None,
-        computed,
-        {name: blobs[name] for name in outputs if not isinstance(blobs[name], Tensor)},
-    )
+    def _compile(self, signatures: Sequence[Signature]) -> _Compiled:
+        blobs: dict[str, Any] = {n: s.tensor() for n, s in zip(self.inputs, signatures, strict=True)}
+        sources = [tensor.traced.node for tensor in blobs.values()]
+        for layer in self.layers:
+            results = trace_layer(layer, [blobs[name] for name in layer.inputs])
+            for name, result in zip(layer.outputs, results, strict=True):
+                blobs.setdefault(name, result)
+        computed = [name for name in self.outputs if isinstance(blobs[name], Tensor)]
+        views = [blobs[name].traced for name in computed]
+        return _Compiled(
+            Executable(sources, views, self._target, self._lends) if views else None,
+            computed,
+            {name: blobs[name] for name in self.outputs if not isinstance(blobs[name], Tensor)},
+        )

@@ -284,9 +284,11 @@ class Code:
         self.emit(f"br {condition}, label %{then}, label %{otherwise}")
 
     @contextmanager
-    def when(self, condition: Value) -> Iterator[None]:
+    def when(self, condition: Value, rarely: bool = False) -> Iterator[None]:
         body, after = self.label(), self.label()
         self.branch(condition, body, after)
+        if rarely:
+            self._lines[-1] += ', !prof !{!"branch_weights", i32 1, i32 1000}'
         self.start(body)
         yield
         self.jump(after)

@@ -25,14 +25,19 @@ class Kernel(Hashable, Protocol):
 
 
 _addresses: dict[tuple[type, Kernel, str], int] = {}
-_lock = threading.Lock()
+
+
+@functools.cache
+def process_lock(process: int) -> contextlib.AbstractContextManager[object]:
+    """A forked child gets its own, since the thread that held its parent's is gone."""
+    return threading.RLock()
 
 
 def function_address(kernel: Kernel, target: Target) -> int:
     """Where the kernel's code is. It stays there until the process ends."""
     key = (type(kernel), kernel, target.name)
     if key not in _addresses:
-        with _lock:
+        with process_lock(os.getpid()):
             if key not in _addresses:
                 _addresses[key] = _load(kernel, target)
     return _addresses[key]

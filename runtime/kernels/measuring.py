@@ -4,7 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import NamedTuple
 
-from .ir import FLOAT, I32, I64, PTR, Code, Value, Variable
+from .ir import FLOAT, I8, I32, I64, PTR, Code, Value, Variable
 from .target import Target
 
 _MAGNITUDE_BITS = 0x7FFFFFFF
@@ -14,13 +14,15 @@ _BLOCK = 1024
 class Measure(NamedTuple):
     """Find each blob's largest magnitude and, if its bins reach that far, count its values.
 
-    A blob's row of the table has the address and the count of its values, then of its bins.
+    A blob's row of the table has its values' address and count, the number of its bins, and the
+    addresses of their int64 counts and of their low bytes. Only a byte that wraps around touches
+    the count, so that a blob's bins fit in the first cache.
     """
 
     def emit(self, code: Code, target: Target) -> None:
         table, scales, peaks, blob_count = *(code.address() for _ in range(3)), code.integer()
         with code.loop(0, blob_count) as blob:
-            values, size, counts, bins = (table.word(blob * 4 + n) for n in range(4))
+            values, size, bins, counts, low = (table.word(blob * 5 + n) for n in range(5))
             values, scale = values.to(PTR), (scales + blob * 4).load(FLOAT)
             whole = size & -target.lanes
 
@@ -33,7 +35,7 @@ class Measure(NamedTuple):
             in_two_parts(lambda *part: peak.set(peak.get().max(_peak_bits(*part))))
             (peaks + blob * 4).store(peak.get())
             with code.when((peaks + blob * 4).load(FLOAT) * scale < bins.to(FLOAT)):
-                in_two_parts(functools.partial(_count, scale, counts.to(PTR)))
+                in_two_parts(functools.partial(_count, scale, counts.to(PTR), low.to(PTR)))
 
 
 def _peak_bits(values: Value, size: Value, width: int) -> Value:
@@ -45,7 +47,7 @@ def _peak_bits(values: Value, size: Value, width: int) -> Value:
     return code.call(f"llvm.vector.reduce.smax.v{width}i32", [largest.get()], I32, 0)
 
 
-def _count(scale: Value, counts: Value, values: Value, size: Value, width: int) -> None:
+def _count(scale: Value, counts: Value, low: Value, values: Value, size: Value, width: int) -> None:
     code = values.code
     bins = code.stack_bytes(4 * _BLOCK)
     # Half of a blob may be zeros. Counted in one bin, each would wait for the one before;
@@ -54,7 +56,7 @@ def _count(scale: Value, counts: Value, values: Value, size: Value, width: int) 
     zeros, scale = Variable(code.constant(0, I32, width)), scale.splat(width)
 
     def add(bin_index: Value, amount: Value | int) -> None:
-        address = counts + bin_index.to(I64) * 8
+        address = counts + bin_index * 8
         address.store(address.load(I64) + amount)
 
     with code.loop(0, size, _BLOCK) as start:
@@ -66,6 +68,10 @@ def _count(scale: Value, counts: Value, values: Value, size: Value, width: int) 
             (bins + index * 4).store(is_zero.select(lanes, (x.intrinsic("fabs") * scale).to(I32)))
         with code.loop(0, length, width) as index:
             for lane in range(width):
-                add((bins + index * 4 + lane * 4).load(I32), 1)
+                bin_index = (bins + index * 4 + lane * 4).load(I32).to(I64)
+                byte = (low + bin_index).load(I8) + 1
+                (low + bin_index).store(byte)
+                with code.when(byte.equals(0), rarely=True):
+                    add(bin_index, 256)
     for lane in range(width):
         add(code.constant(lane), zeros.get().lane(lane).to(I64) * -1)
