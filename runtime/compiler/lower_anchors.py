@@ -17,7 +17,7 @@ from .nodes import Anchor, Convolution, Pool, Product, View
 from .packing import Columns, pack_depthwise, pack_panels
 from .programs import Work
 from .steps import FLOATS, Argument, Format, Place, Step, natural_format, parts, power_of_two_below
-from .tiling import choose_columns, choose_rows
+from .tiling import choose_columns, choose_rows, lookahead_pace
 
 Read = Callable[[View, Format], Place]
 
@@ -166,7 +166,8 @@ def _gemm_step(
     span = rows * parts(tiles, spans)
     spans = parts(pixels, span)
     # Threads share out the larger operand, and each reads all of the smaller one.
-    weight_bytes = len(blocks) * columns.vectors * target.lanes * depth_bytes
+    panel_bytes = columns.vectors * target.lanes * depth_bytes
+    weight_bytes = len(blocks) * panel_bytes
     blocks_inner = pixels * (walk[1] + node.shape[2]) > weight_bytes
     program, words = work.bind()
     return Step(
@@ -174,6 +175,7 @@ def _gemm_step(
         [
             *(*operands, np.array(taps, np.int64), np.array(blocks, np.int64), *walk),
             *(width, pixels, span, len(blocks) if blocks_inner else spans, int(blocks_inner)),
+            *(panel_bytes, lookahead_pace(columns, span // rows)),
             *words,
         ],
         spans * len(blocks),

@@ -14,7 +14,7 @@ from .nodes import Convolution, Geometry
 from .packing import pack_panels
 from .programs import Work
 from .steps import Place, Step, parts, power_of_two_below
-from .tiling import choose_columns, choose_rows, product_cycles
+from .tiling import choose_columns, choose_rows, lookahead_pace, product_cycles
 
 _GEOMETRY = Geometry((3, 3), (1, 1), (1, 1))
 # Cycles per point of a tile, for a vector of inputs and for a vector of outputs.
@@ -84,7 +84,7 @@ def winograd_step(node: Convolution, size: int, source: Place, work: Work, targe
     panels = derived(
         node.weight,
         ("winograd", size, columns),
-        lambda: pack_panels(_transformed(node.weight, size), dot, columns),
+        lambda: pack_panels(_transformed(node.weight, size), dot, columns, blocks_first=True),
     )
     across = parts(width, size)
     tiles = across * parts(height, size)
@@ -94,7 +94,7 @@ def winograd_step(node: Convolution, size: int, source: Place, work: Work, targe
     kernel = Winograd(size, dot, rows, columns.vectors, columns.width, input_width, program)
 
     run = STEP_BYTES * parts(channels, DEPTH[dot])
-    tile_bytes = CACHE_LINE * (parts(len(panels) * run, CACHE_LINE) + 1)
+    tile_bytes = CACHE_LINE * (parts(panels.shape[1] * run, CACHE_LINE) + 1)
     bytes_per_tile = tile_bytes + kernel.product_bytes(target)
     # Each span reads all the weights again, so large weights call for long spans.
     room = max(_SPAN_BYTES, panels.nbytes // 4)
@@ -106,10 +106,11 @@ def winograd_step(node: Convolution, size: int, source: Place, work: Work, targe
             *(source, panels, np.array(columns.firsts(), np.int64)),
             *(*source.strides[:2], channels, run, tile_bytes, panels[0, 0].nbytes),
             *(height, width, across, tiles, span, columns.blocks),
+            lookahead_pace(columns, span // rows),
             *words,
         ],
         spans * columns.blocks,
-        tiles * len(panels) * columns.blocks * columns.vectors * (run / STEP_BYTES + 8),
+        tiles * panels.shape[1] * columns.blocks * columns.vectors * (run / STEP_BYTES + 8),
         scratch_bytes=span * bytes_per_tile,
         # Every task that starts within a span transforms its inputs again.
         most_tasks=max(spans // _FEWEST_SPANS_TO_SHARE, 1),

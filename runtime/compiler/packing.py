@@ -35,7 +35,14 @@ class Columns(NamedTuple):
         return [starts[at : at + self.vectors] for at in range(0, len(starts), self.vectors)]
 
 
-def pack_panels(filters: Array, dot: Dot, columns: Columns, offset_input: bool = False) -> Array:
+def pack_panels(
+    filters: Array,
+    dot: Dot,
+    columns: Columns,
+    *,
+    offset_input: bool = False,
+    blocks_first: bool = False,
+) -> Array:
     """From (groups, outputs, taps, run) to (groups, blocks, 1 + steps, vectors x lanes) cells.
 
     A cell is the 32 bits that one lane takes in one step. Each run is padded with zeros to whole
@@ -54,9 +61,11 @@ def pack_panels(filters: Array, dot: Dot, columns: Columns, offset_input: bool =
         lanes = np.minimum(np.arange(columns.lanes), columns.width - 1)
         channels = (np.array(columns.firsts())[:, :, None] + lanes).ravel()
         cells, initial = cells[:, channels], initial[:, channels]
-    panels = aligned_empty((groups, columns.blocks, 1 + cells.shape[2], block_lanes), np.int32)
-    panels[:, :, 0] = initial.reshape(groups, -1, block_lanes)
-    panels[:, :, 1:] = cells.reshape(groups, columns.blocks, block_lanes, -1).swapaxes(2, 3)
+    counts = (columns.blocks, groups) if blocks_first else (groups, columns.blocks)
+    panels = aligned_empty((*counts, 1 + cells.shape[2], block_lanes), np.int32)
+    by_group = panels.swapaxes(0, 1) if blocks_first else panels
+    by_group[:, :, 0] = initial.reshape(groups, -1, block_lanes)
+    by_group[:, :, 1:] = cells.reshape(groups, columns.blocks, block_lanes, -1).swapaxes(2, 3)
     return panels
 
 

@@ -3,6 +3,7 @@
 import functools
 
 from ..kernels.dots import DEPTH, Dot, spare_registers
+from ..kernels.ir import CACHE_LINE
 from ..kernels.target import Target
 from .packing import Columns
 from .steps import parts
@@ -55,3 +56,8 @@ def choose_rows(pixels: int, vectors: int, dot: Dot, target: Target) -> int:
         return parts(pixels, rows) * _cycles(rows, vectors) * (1 if rows == most else 1.04)
 
     return min(range(1, most + 1), key=cost)
+
+
+def lookahead_pace(columns: Columns, tiles: int) -> int:
+    """The bytes to fetch per step, so that `tiles` passes over one panel fetch the next."""
+    return min(parts(columns.vectors * columns.lanes * 4, tiles), CACHE_LINE)

@@ -105,7 +105,9 @@ class CompiledLayers:
         return compiled.executable.profile(arrays, threads, repeats) if compiled.executable else []
 
     def _compile(self, signatures: Sequence[Signature]) -> _Compiled:
-        blobs: dict[str, Any] = {n: s.tensor() for n, s in zip(self.inputs, signatures, strict=True)}
+        blobs: dict[str, Any] = {
+            n: s.tensor() for n, s in zip(self.inputs, signatures, strict=True)
+        }
         sources = [tensor.traced.node for tensor in blobs.values()]
         for layer in self.layers:
             results = trace_layer(layer, [blobs[name] for name in layer.inputs])

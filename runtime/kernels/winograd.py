@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .dots import Dot, sum_kind
-from .gemm import STEP_BYTES, Sums
+from .gemm import Lookahead, Sums
 from .ir import BYTES, CACHE_LINE, FLOAT, I8, I16, Code, Value, Variable
 from .program import Epilogue, Program, Tile
 from .target import Target
@@ -79,7 +79,7 @@ class Winograd(NamedTuple):
     """One unit of work is a span of tiles for one block of channels; blocks run fastest.
 
     Scratch holds the span's transformed inputs, then its products for one block. Both are laid
-    out (tile, point, channels). Weights are packed as for `Gemm`, with a group for each point.
+    out (tile, point, channels). Weights are `Gemm`'s panels, for each block and then each point.
     """
 
     size: int
@@ -97,7 +97,7 @@ class Winograd(NamedTuple):
     def emit(self, code: Code, target: Target) -> None:
         source, weights, firsts = code.address(), code.address(), code.address()
         row_stride, pixel_stride, channels, run, tile_bytes, panel_bytes = code.integers(6)
-        height, width, tiles_across, tile_count, span, block_count = code.integers(6)
+        height, width, tiles_across, tile_count, span, block_count, pace = code.integers(7)
         epilogue = Epilogue(code, self.program, self.width)
         variant, side = VARIANTS[self.size], self.size + 2
         stored, widened = (FLOAT, FLOAT) if self.dot == "float" else (I8, I16)
@@ -133,23 +133,20 @@ class Winograd(NamedTuple):
                             result += run
 
         def multiply(block: Value, count: Value) -> None:
-            with code.loop(0, side * side) as point, code.loop(0, count, self.rows) as tile:
-                panel = weights + (point * block_count + block) * panel_bytes
-                start = code.scratch + (tile * tile_bytes + point * run)
-                inputs = [start + tile_bytes * row for row in range(self.rows)]
-                zeros = [code.constant(0, kind, target.lanes)] * self.vectors
-                sums, cursor = (
-                    Sums(self.dot, target, self.rows, zeros),
-                    Variable(panel + point_bytes),
-                )
-                with code.loop(0, run, STEP_BYTES) as offset:
-                    columns = [cursor.get() + n * vector_bytes for n in range(self.vectors)]
-                    sums.add([address + offset for address in inputs], columns)
-                    cursor.set(cursor.get() + point_bytes)
-                result = products + (tile * product_bytes + point * point_bytes)
-                for row, values in enumerate(sums.values()):
-                    for n, value in enumerate(values):
-                        (result + (row * product_bytes + n * vector_bytes)).store(value)
+            columns = [n * vector_bytes for n in range(self.vectors)]
+            zeros = [code.constant(0, kind, target.lanes)] * self.vectors
+            with code.loop(0, side * side) as point:
+                panel = weights + (block * (side * side) + point) * panel_bytes
+                ahead = Lookahead(panel + panel_bytes, pace)
+                with code.loop(0, count, self.rows) as tile:
+                    start = code.scratch + (tile * tile_bytes + point * run)
+                    inputs = [start + tile_bytes * row for row in range(self.rows)]
+                    sums = Sums(self.dot, target, self.rows, zeros, panel + point_bytes)
+                    sums.add_run(inputs, run, columns, point_bytes, ahead)
+                    result = products + (tile * product_bytes + point * point_bytes)
+                    for row, values in enumerate(sums.values()):
+                        for n, value in enumerate(values):
+                            (result + (row * product_bytes + n * vector_bytes)).store(value)
 
         def transform_outputs(block: Value, first: Value, count: Value) -> None:
             with code.loop(0, count) as tile, code.loop(0, self.vectors) as vector:
