@@ -9,6 +9,7 @@ from enum import IntEnum
 import numpy as np
 
 from .layer import Array
+from .primitives import multiply_add
 
 
 def relu(x: Array) -> Array:
@@ -16,6 +17,8 @@ def relu(x: Array) -> Array:
 
 
 def leaky_relu(x: Array, slope: float | Array) -> Array:
+    if isinstance(slope, float) and 0 < slope <= 1:
+        return np.maximum(x, x * slope)
     return np.where(x > 0.0, x, x * slope)
 
 
@@ -39,7 +42,7 @@ def mish(x: Array) -> Array:
 
 
 def hard_sigmoid(x: Array, alpha: float, beta: float) -> Array:
-    return clip(x * alpha + beta, 0.0, 1.0)
+    return clip(multiply_add(x, alpha, beta), 0.0, 1.0)
 
 
 def hard_swish(x: Array, alpha: float, beta: float) -> Array:

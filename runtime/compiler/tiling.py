@@ -2,7 +2,7 @@
 
 import functools
 
-from ..kernels.dots import DEPTH, Dot, spare_registers
+from ..kernels.dots import DEPTH, Dot, spare_registers, step_cost
 from ..kernels.ir import CACHE_LINE
 from ..kernels.target import Target
 from .packing import Columns
@@ -41,8 +41,7 @@ def choose_columns(count: int, dot: Dot, target: Target) -> Columns:
 def product_cycles(pixels: int, outputs: int, depth: int, dot: Dot, target: Target) -> float:
     columns = choose_columns(outputs, dot, target)
     rows = choose_rows(pixels, columns.vectors, dot, target)
-    # Each spare register stands for one more instruction in a step, partly on other ports.
-    step = _cycles(rows, columns.vectors) * (1, 1.3, 2)[spare_registers(dot, target)]
+    step = _cycles(rows, columns.vectors) * step_cost(dot, target)
     tile = step * parts(depth, DEPTH[dot]) + rows * columns.vectors + _TILE_START
     return columns.blocks * parts(pixels, rows) * tile
 

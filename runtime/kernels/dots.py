@@ -21,9 +21,14 @@ def sum_kind(dot: Dot) -> str:
 
 def spare_registers(dot: Dot, target: Target) -> int:
     """The vector registers that a step needs besides its sums and its operands."""
-    if dot == "float" or target.byte_dot in ("vnni", "sdot"):
-        return 0
-    return 1 if dot == "words" else 2
+    return 0 if dot == "float" or target.byte_dot in ("vnni", "sdot") else 2
+
+
+def step_cost(dot: Dot, target: Target) -> float:
+    """Against a single multiply-add. The extra instructions partly run on other ports."""
+    if not spare_registers(dot, target):
+        return 1
+    return 1.2 if dot == "words" else 2
 
 
 def needs_unsigned_input(target: Target) -> bool:

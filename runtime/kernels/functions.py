@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
-from .ir import FLOAT, I32, Value
+from .ir import BOOL, FLOAT, I32, Value
 
 _MANTISSA_BITS = 23
 # Added to a small float, this leaves it rounded to a whole number in the low mantissa bits.
@@ -62,7 +62,6 @@ def floor(x: Value) -> Value:
     return nearest - (nearest > x).to(FLOAT)
 
 
-# Comparisons give 1.0 or 0.0, so that every traced value is a float.
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": lambda a, b: a + b,
     "subtract": lambda a, b: a - b,
@@ -85,12 +84,23 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "floor": floor,
     "ceil": lambda x: -floor(-x),
     "trunc": lambda x: floor(x.intrinsic("fabs")).intrinsic("copysign", x),
-    "greater": lambda a, b: (a > b).to(FLOAT),
-    "greater_equal": lambda a, b: (a >= b).to(FLOAT),
-    "less": lambda a, b: (a < b).to(FLOAT),
-    "less_equal": lambda a, b: (a <= b).to(FLOAT),
-    "equal": lambda a, b: a.equals(b).to(FLOAT),
-    "not_equal": lambda a, b: a.differs(b).to(FLOAT),
+    "greater": lambda a, b: a > b,
+    "greater_equal": lambda a, b: a >= b,
+    "less": lambda a, b: a < b,
+    "less_equal": lambda a, b: a <= b,
+    "equal": lambda a, b: a.equals(b),
+    "not_equal": lambda a, b: a.differs(b),
     "where": lambda condition, a, b: condition.differs(0.0).select(a, b),
     "to_float": lambda x: x.to(FLOAT),
 }
+
+
+def as_number(x: Value) -> Value:
+    """A comparison counts as 1.0 or 0.0."""
+    return x.to(FLOAT) if x.kind == BOOL else x
+
+
+def apply(name: str, operands: Sequence[Value]) -> Value:
+    if name == "where" and operands[0].kind == BOOL:
+        return operands[0].select(*map(as_number, operands[1:]))
+    return FUNCTIONS[name](*map(as_number, operands))

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
 from ..primitives import INT8_MAX
-from .functions import FUNCTIONS
+from .functions import apply, as_number
 from .ir import BYTES, FLOAT, I8, I16, I32, PTR, Code, Value, interleave, join
 
 # How a buffer holds its values. "u8" is int8 plus 128; "s16" is int8 widened.
@@ -112,7 +112,10 @@ def encode(x: Value, scale: Value, store: Store) -> Value:
     else:
         x = x.max(-INT8_MAX)
         x += x.like(0.5).intrinsic("copysign", x)
-    whole = x.to(I32).to(KIND[store.access.encoding])
+    # This clamp changes nothing, but it lets LLVM narrow with the CPU's saturating packs.
+    kind = KIND[store.access.encoding]
+    limit = 2 ** (8 * BYTES[kind] - 1)
+    whole = x.to(I32).min(limit - 1).max(-limit).to(kind)
     return whole ^ -UNSIGNED_OFFSET if store.access.encoding == "u8" else whole
 
 
@@ -158,11 +161,11 @@ class Epilogue:
                     assert root is not None
                     values[register] = root
                 else:
-                    values[register] = FUNCTIONS[name](*(values[n] for n in operands))
+                    values[register] = apply(name, [values[n] for n in operands])
             for (store, array, scale), row in zip(self.outputs, output_rows, strict=True):
-                value = values[store.register]
+                value = as_number(values[store.register])
                 array.write(row, index, encode(value, scale, store) if scale else value)
-            return values[len(self.program.instructions) - 1]
+            return as_number(values[len(self.program.instructions) - 1])
 
         return run
 
