@@ -9,9 +9,9 @@ from ..kernels.target import Target
 from ..kernels.winograd import VARIANTS, Winograd
 from ..layer import Array
 from ..primitives import INT8_MAX
-from .constants import derived
+from .constants import aligned_empty, derived
 from .nodes import Convolution, Geometry
-from .packing import pack_panels
+from .packing import WEIGHT_TYPE, Columns, pack_panels
 from .programs import Work
 from .steps import Place, Step, parts, power_of_two_below
 from .tiling import choose_columns, choose_rows, lookahead_pace, product_cycles
@@ -69,22 +69,25 @@ def _is_exact(node: Convolution, size: int) -> bool:
     return largest * INT8_MAX < 2 ** (31 - VARIANTS[size].lost_bits)
 
 
-def _transformed(weight: Array, size: int) -> Array:
-    """(points, outputs, 1, channels). float32 holds the integer form exactly."""
+def _pack(weight: Array, size: int, dot: Dot, columns: Columns) -> Array:
+    """(blocks, points, steps, lanes). The nine taps are packed first, as they are fewer."""
     variant = VARIANTS[size]
-    matrix = np.array(variant.filter_matrix) / (1 if weight.dtype == np.int8 else variant.gain)
-    taps = weight.reshape(-1, 9).astype(np.float32, copy=False)
-    points = np.kron(matrix, matrix).astype(np.float32) @ taps.T
-    return points.reshape(-1, len(weight), 1, weight.shape[1])
+    matrix = np.array(variant.filter_matrix) / (variant.gain if dot == "float" else 1)
+    transform = np.kron(matrix, matrix).astype(np.float32)
+    by_tap = weight.reshape(len(weight), 1, -1, 9).transpose(3, 0, 1, 2)
+    taps = pack_panels(by_tap, dot, columns).view(WEIGHT_TYPE[dot])
+    panels = aligned_empty((columns.blocks, len(transform), *taps.shape[2:]), taps.dtype)
+    for block, points in enumerate(panels.reshape(*panels.shape[:2], -1)):
+        # float32 holds the integer form exactly.
+        np.matmul(transform, taps[:, block].reshape(9, -1), out=points, casting="unsafe")
+    return panels
 
 
 def winograd_step(node: Convolution, size: int, source: Place, work: Work, target: Target) -> Step:
     (height, width, outputs), channels, dot = node.shape, node.weight.shape[1], _dot(node)
     columns = choose_columns(outputs, dot, target)
     panels = derived(
-        node.weight,
-        ("winograd", size, columns),
-        lambda: pack_panels(_transformed(node.weight, size), dot, columns, blocks_first=True),
+        node.weight, ("winograd", size, columns), lambda: _pack(node.weight, size, dot, columns)
     )
     across = parts(width, size)
     tiles = across * parts(height, size)

@@ -10,7 +10,7 @@ from ..layer import Array
 from .constants import aligned_empty
 from .steps import parts
 
-_WEIGHT_TYPE = {"float": np.float32, "words": np.int16, "bytes": np.int8}
+WEIGHT_TYPE = {"float": np.float32, "words": np.int16, "bytes": np.int8}
 
 
 class Columns(NamedTuple):
@@ -35,14 +35,7 @@ class Columns(NamedTuple):
         return [starts[at : at + self.vectors] for at in range(0, len(starts), self.vectors)]
 
 
-def pack_panels(
-    filters: Array,
-    dot: Dot,
-    columns: Columns,
-    *,
-    offset_input: bool = False,
-    blocks_first: bool = False,
-) -> Array:
+def pack_panels(filters: Array, dot: Dot, columns: Columns, offset_input: bool = False) -> Array:
     """From (groups, outputs, taps, run) to (groups, blocks, 1 + steps, vectors x lanes) cells.
 
     A cell is the 32 bits that one lane takes in one step. Each run is padded with zeros to whole
@@ -52,7 +45,7 @@ def pack_panels(
     padded_run = DEPTH[dot] * parts(run, DEPTH[dot])
     if padded_run > run:
         filters = np.pad(filters, ((0, 0), (0, 0), (0, 0), (0, padded_run - run)))
-    rows = np.ascontiguousarray(filters, _WEIGHT_TYPE[dot]).reshape(groups, outputs, -1)
+    rows = np.ascontiguousarray(filters, WEIGHT_TYPE[dot]).reshape(groups, outputs, -1)
     cells, block_lanes = rows.view(np.int32), columns.vectors * columns.lanes
     initial = np.zeros((groups, outputs), np.int32)
     if offset_input:
@@ -61,11 +54,9 @@ def pack_panels(
         lanes = np.minimum(np.arange(columns.lanes), columns.width - 1)
         channels = (np.array(columns.firsts())[:, :, None] + lanes).ravel()
         cells, initial = cells[:, channels], initial[:, channels]
-    counts = (columns.blocks, groups) if blocks_first else (groups, columns.blocks)
-    panels = aligned_empty((*counts, 1 + cells.shape[2], block_lanes), np.int32)
-    by_group = panels.swapaxes(0, 1) if blocks_first else panels
-    by_group[:, :, 0] = initial.reshape(groups, -1, block_lanes)
-    by_group[:, :, 1:] = cells.reshape(groups, columns.blocks, block_lanes, -1).swapaxes(2, 3)
+    panels = aligned_empty((groups, columns.blocks, 1 + cells.shape[2], block_lanes), np.int32)
+    panels[:, :, 0] = initial.reshape(groups, -1, block_lanes)
+    panels[:, :, 1:] = cells.reshape(groups, columns.blocks, block_lanes, -1).swapaxes(2, 3)
     return panels
 
 
