@@ -70,11 +70,16 @@ def calibrate(
 
 
 def plan_from_histograms(
-    graph: Graph, histograms: Mapping[str, Histogram], method: str = "kl", threads: int | None = None
+    graph: Graph,
+    histograms: Mapping[str, Histogram],
+    method: str = "kl",
+    threads: int | None = None,
 ) -> Plan:
     """The plan that one of THRESHOLDS gives, from the histograms of the layers' inputs."""
     distinct = set(histograms.values())
-    thresholds = dict(zip(distinct, ordered_map(THRESHOLDS[method], distinct, threads), strict=True))
+    thresholds = dict(
+        zip(distinct, ordered_map(THRESHOLDS[method], distinct, threads), strict=True)
+    )
     plan = Plan(histograms=dict(histograms))
     for layer in plannable_layers(graph):
         decision: Int8Layer | FloatLayer

@@ -115,3 +115,9 @@ def pool(x: Array, kernel: Shape, stride: Shape, combine: Literal["max", "sum"])
     for tap in taps[1:]:
         (np.maximum if combine == "max" else np.add)(result, tap, out=result)
     return result
+
+
+@_traceable
+def scan(rows: Array, state: Array, step: Callable[[Array, Array], Array]) -> Array:
+    """The state after each row, where `step(row, state)` gives the next. It reads no other blob."""
+    return np.stack([state := step(row, state) for row in rows])

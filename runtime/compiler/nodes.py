@@ -118,6 +118,19 @@ class Reduction(Node):
         self.nonnegative = operand.node.nonnegative
 
 
+class Scan(Node):
+    """A step function run along a sequence. Its views are the rows and the first state, dense.
+
+    The step is a trace of its own: from `sources`, a row and a state, to the next state.
+    """
+
+    def __init__(
+        self, rows: View, state: View, sources: Sequence[Source], next_state: View
+    ) -> None:
+        super().__init__((rows.layout.shape[0], *state.layout.shape), [rows, state])
+        self.sources, self.next_state = sources, next_state
+
+
 class Geometry(NamedTuple):
     kernel: Shape
     stride: Shape

@@ -6,20 +6,47 @@ border, or in their part of a concatenation. A copy is made only where that is i
 """
 
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
+from ..kernels.runner import Repeat
 from ..kernels.target import Target
+from .arena import plan_arena
 from .fusion import Group, fuse, reachable
-from .layout import Layout
+from .job import FIRST_SLOT, Job
+from .layout import Layout, dense
 from .lower_anchors import anchor_step
 from .lower_loops import border_step, copy_step, elementwise_step, is_transposition, reduce_step
-from .nodes import Anchor, Assembly, Constant, Map, Node, Pool, Reduction, Source, View
-from .operations import whole
+from .nodes import Anchor, Assembly, Constant, Map, Node, Pool, Reduction, Scan, Source, View
+from .operations import copy, whole
 from .programs import Work
-from .steps import FLOATS, Buffer, Format, Place, Step, natural_format
+from .steps import FLOATS, Argument, Buffer, Format, Place, Step, natural_format
 
 
-class Scheduler:
+def schedule(
+    sources: Sequence[Node], outputs: Sequence[View], target: Target, lends: bool = False
+) -> tuple[list[Step], list[Place]]:
+    """The steps, and where the outputs will be: in the caller's arrays or, if lent, the arena."""
+    slots = {n: Buffer(n.size, FLOATS, slot=FIRST_SLOT + i) for i, n in enumerate(sources)}
+    scheduler, results = _Scheduler(slots, target), []
+    if lends:
+        outputs = [_lendable(view) for view in outputs]
+        results = [scheduler.read(view, natural_format(view)) for view in outputs]
+    else:
+        for slot, view in enumerate(outputs, FIRST_SLOT + len(sources)):
+            buffer = Buffer(view.layout.size, natural_format(view), slot=slot)
+            results.append(Place(buffer, dense(view.layout.shape)))
+            scheduler.write(view, results[-1])
+    return scheduler.steps(view.node for view in outputs), results
+
+
+def _lendable(view: View) -> View:
+    """Only what is in the arena can be lent, and NumPy has no tables."""
+    if view.layout.has_tables or not view.node.views:
+        return copy(view, view.layout.order())
+    return view
+
+
+class _Scheduler:
     def __init__(self, sources: dict[Node, Buffer], target: Target) -> None:
         self._target = target
         self._buffers = {(node, FLOATS): buffer for node, buffer in sources.items()}
@@ -59,6 +86,8 @@ class Scheduler:
             elif isinstance(head, Source | Constant):
                 for place in self._places[head]:
                     self._convert(head, place)
+            elif isinstance(head, Scan):
+                self._scan(head)
             else:
                 self._add(self._group_step(group))
         return self._reversed_steps[::-1]
@@ -101,6 +130,19 @@ class Scheduler:
                 self._add(border_step(place, node.starts[0], inside, node.fill))
             for part, start in zip(node.views, node.starts, strict=True):
                 self.write(part, place.with_layout(place.layout.box(start, part.layout.shape)))
+
+    def _scan(self, node: Scan) -> None:
+        result = self.read(whole(node), FLOATS)
+        for place in self._places[node]:
+            if place != result:
+                self._convert(node, place)
+        steps, (next_state,) = schedule(node.sources, [node.next_state], self._target)
+        offsets, arena_bytes = plan_arena(steps, ())
+        job = Job(steps, offsets, 1, self._target)
+        sizes = node.shape[0], 4 * node.sources[0].size, next_state.buffer.bytes, arena_bytes
+        operands = [self.read(view, FLOATS) for view in node.views]
+        arguments: list[Argument] = [job.memory, *operands, result, *sizes]
+        self._add(Step(Repeat(), arguments, 1, 0, arena_bytes + job.control_bytes, owner=job))
 
     def _group_step(self, group: Group) -> Step:
         head, work = group.head, Work()

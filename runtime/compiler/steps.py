@@ -105,6 +105,8 @@ class Step(NamedTuple):
     # The next step writes elsewhere and need not wait for this one.
     overlaps_next: bool = False
     layer: str = ""
+    # Whatever else its arguments point into.
+    owner: object = None
 
 
 def power_of_two_below(number: int) -> int:

@@ -13,7 +13,7 @@ from ..kernels.elementwise import Combine
 from ..kernels.functions import FUNCTIONS
 from ..layer import Shape
 from . import contractions, operations
-from .nodes import Untraceable, View
+from .nodes import Scan, Source, Untraceable, View
 
 _FLOAT32, _INT8, _INT32 = np.dtype(np.float32), np.dtype(np.int8), np.dtype(np.int32)
 _ALIASES = {"fabs": "absolute", "fmax": "maximum", "fmin": "minimum"}
@@ -241,6 +241,19 @@ def _quantize(x: Any, scale: Any) -> Tensor:
     return Tensor(operations.quantize(x.traced, _unwrapped(scale)))
 
 
+def _scan(rows: Any, state: Any, step: Callable[[Any, Any], Any]) -> Tensor:
+    """The step is traced once, however long the sequence is."""
+    sources = Source(rows.shape[1:]), Source(state.shape)
+    next_state = step(*(Tensor(operations.whole(source)) for source in sources))
+    if any(x.dtype != _FLOAT32 for x in (rows, state, next_state)):
+        raise Untraceable
+    if next_state.shape != state.shape:
+        raise ValueError(f"a step turns the state {state.shape} into {next_state.shape}")
+    views = [x.traced if isinstance(x, Tensor) else operations.constant(x) for x in (rows, state)]
+    rows, state = (operations.copy(view, range(len(view.layout.shape))) for view in views)
+    return Tensor(operations.whole(Scan(rows, state, sources, next_state.traced)))
+
+
 _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
     np.reshape: Tensor.reshape,
     np.ravel: Tensor.ravel,
@@ -263,6 +276,7 @@ _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
     np.clip: _clip,
     np.where: lambda *operands: _apply("where", *operands),
     primitives.multiply_add: lambda *operands: _apply("multiply_add", *operands),
+    primitives.scan: _scan,
     primitives.quantize: _quantize,
     primitives.matmul: _lifted(contractions.matmul),
     primitives.convolve: _lifted(contractions.convolve),

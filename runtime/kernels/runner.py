@@ -31,6 +31,14 @@ def control_bytes(steps: int, threads: int) -> int:
     return CACHE_LINE * (1 + steps * threads)
 
 
+def _step(job: Value, index: Value) -> Value:
+    return job + (index * STEP_WORDS + JOB_WORDS) * 8
+
+
+def _call(job: Value, step: Value, *operands: Value) -> None:
+    job.code.call_void(step.word(FUNCTION).to(PTR), job + step.word(ARGUMENTS), *operands)
+
+
 def _pause(code: Code, target: Target) -> None:
     if target.family == "x86":
         code.call_void("llvm.x86.sse2.pause")
@@ -60,13 +68,12 @@ def _work(code: Code, target: Target, job: Value, bases: Value, control: Value, 
         code.call_void("llvm.x86.sse.ldmxcsr", flushing)
 
     with code.loop(0, steps) as index:
-        step = job + (index * STEP_WORDS + JOB_WORDS) * 8
+        step = _step(job, index)
         units, share = step.word(UNITS), step.word(TASKS_PER_THREAD)
         finished = Variable(code.constant(0))
 
         def run(begin: Value, end: Value) -> None:
-            arguments = job + step.word(ARGUMENTS)
-            code.call_void(step.word(FUNCTION).to(PTR), arguments, bases, begin, end, scratch)
+            _call(job, step, bases, begin, end, scratch)
             finished.set(finished.get() + 1)
 
         with code.when((share > 0) | me.equals(0)):
@@ -111,6 +118,27 @@ class Lead(NamedTuple):
             # The job's memory is the caller's again once no worker can be looking at it.
             (board + JOB * 8).atomic("xchg", 0)
             _wait(code, target, job, lambda: (board + BUSY * 8).atomic_load().equals(0))
+
+
+class Repeat(NamedTuple):
+    """Run a job once for each row of a sequence, on this thread, with its arena in the scratch.
+
+    The job's inputs are the row and the state. Its output, the next state, is a row of the result.
+    """
+
+    def emit(self, code: Code, target: Target) -> None:
+        job, rows, first_state, result = (code.address() for _ in range(4))
+        count, row_bytes, state_bytes, arena_bytes = code.integers(4)
+        bases, state = code.stack_bytes(5 * 8), Variable(first_state)
+        with code.loop(0, count) as time:
+            written = result + time * state_bytes
+            slots = (code.constant(0), code.scratch, rows + time * row_bytes, state.get(), written)
+            for slot, address in enumerate(slots):
+                (bases + slot * 8).store(address)
+            with code.loop(0, job.word(STEP_COUNT)) as index:
+                step, scratch = _step(job, index), code.scratch + arena_bytes
+                _call(job, step, bases, code.constant(0), step.word(UNITS), scratch)
+            state.set(written)
 
 
 class Serve(NamedTuple):

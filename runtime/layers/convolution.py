@@ -4,7 +4,7 @@ import numpy as np
 
 from ..layer import Array, Float, Int, Shape, register
 from ..primitives import convolve, matmul
-from .geometry import SAME_LOWER, SAME_UPPER, Pads, PlaneWindow, resolve_pads, same_pads  # noqa: F401
+from .geometry import PlaneWindow, resolve_pads
 from .weighted import REQUANTIZE, Quantizable
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..activations import sigmoid
 from ..layer import Array, Int, Shape, Weight, register
-from ..primitives import matmul
+from ..primitives import matmul, scan
 from .casts import whole_numbers
 from .products import ROWS, WHOLE, Matrix, SelfScaling, product
 
@@ -85,12 +85,15 @@ class Recurrent(SelfScaling):
         for_input, for_state = self.matrices()
         fed = self._gate_sums(x, for_input, side) + self.weights["bias_c"][side, : self.gate_count]
         order = -1 if side or self.direction == REVERSE else 1
-        outputs = []
-        for time in range(x.shape[0])[::order]:
+        ends = np.cumsum(self.state_sizes)[:-1]
+
+        def advance(row: Array, joined: Array) -> Array:
+            states = np.split(joined, ends, axis=1)
             recalled = self._gate_sums(states[0], for_state, side)[0]
-            states = self.step(fed[time], recalled, states, side)
-            outputs.append(states[0])
-        return [np.concatenate(outputs[::order]), *states]
+            return np.concatenate(self.step(row, recalled, states, side), axis=1)
+
+        history = scan(fed[::order], np.concatenate(states, axis=1), advance)
+        return [history[::order, 0, : self.num_output], *np.split(history[-1], ends, axis=1)]
 
     def forward(self, *inputs: Array) -> Sequence[Array]:
         x = inputs[0].reshape(inputs[0].shape[-2:] if inputs[0].ndim > 1 else (1, -1))

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ncnnq.runtime.compiler.nodes import Untraceable
-from ncnnq.runtime.primitives import convolve, pool, quantize
+from ncnnq.runtime.primitives import convolve, pool, quantize, scan
 from support.graphs import noise
 from support.tracing import check_compiled, compile_function, every_target, run_compiled
 
@@ -99,6 +99,15 @@ def test_quantized_copies(target, shape):
         return [last, np.pad(last, 1, constant_values=-5), np.concatenate([q[:1], q[::-1, ::-1]])]
 
     check_compiled(moves, noise(shape), target=target)
+
+
+def test_a_scan_is_traced_once_for_any_length():
+    def smooth(x):
+        return scan(x[::-1], x[0], lambda row, state: np.tanh(row + state - state.mean())).T
+
+    check_compiled(smooth, noise((9, 20)))
+    short, long = (compile_function(smooth, noise((n, 20))).kernel_names for n in (9, 900))
+    assert short == long
 
 
 def test_a_residual_block_is_one_kernel_per_convolution():
