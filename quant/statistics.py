@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..runtime.counting import Counters, peak, peaks
+from ..runtime.counting import Counters, peaks
 from ..runtime.errors import ModelError
 from ..runtime.graph import Graph
 from ..runtime.layer import Array, Layer
@@ -57,18 +57,9 @@ class Histogram:
 
     def add(self, values: Array) -> None:
         """Count one sample's float32 blob. NaN or infinity raises FloatingPointError."""
-        self._note(values, peak(values), counted=False)
-
-    def _note(self, values: Array, largest: float, counted: bool) -> None:
-        if not math.isfinite(largest):
-            raise FloatingPointError(largest)
-        self._cover(largest)
-        if not counted:
-            counters = Counters(self.counts[None])
-            counters.add([values], np.array([self.bins_per_unit]))
-            counters.flush()
-        self.total += values.size
-        self.sample_size = max(self.sample_size, values.size)
+        counters = Counters(self.counts[None])
+        _add([self], counters, [values])
+        counters.flush()
 
     def merge(self, other: "Histogram") -> None:
         self._cover(other.peak)
@@ -83,7 +74,7 @@ class Histogram:
         # Rounded as in the counting loop, so that no index can pass the last bin.
         stretched = float(np.float32(value * self.gain))
         exponent = max(math.frexp(stretched)[1], _LEAST_EXPONENT)
-        if self.peak and exponent > self.exponent:
+        if exponent > self.exponent:
             joined = _joined(self.counts, exponent - self.exponent)
             self.counts[: len(joined)] = joined
             self.counts[len(joined) :] = 0
@@ -107,6 +98,26 @@ class Histogram:
         return float(nonzero - below) / max(self.total, 1)
 
 
+def _add(histograms: Sequence[Histogram], counters: Counters, blobs: Sequence[Array]) -> None:
+    """Count a blob into each histogram. A FloatingPointError has the index of one with a NaN."""
+
+    def count() -> Array:
+        return counters.count(np.array([histogram.bins_per_unit for histogram in histograms]))
+
+    counters.take(blobs)
+    found, unfinished = count(), counters.unfinished
+    for index, (histogram, largest) in enumerate(zip(histograms, found.tolist(), strict=True)):
+        if not math.isfinite(largest):
+            raise FloatingPointError(index)
+        if unfinished[index]:
+            counters.flush(index)
+        histogram._cover(largest)
+        histogram.total += blobs[index].size
+        histogram.sample_size = max(histogram.sample_size, blobs[index].size)
+    if unfinished.any():
+        count()
+
+
 def _joined(counts: Array, doublings: int) -> Array:
     """The occupied start of `counts` after its range has doubled that often."""
     if not doublings:
@@ -120,7 +131,8 @@ class HistogramJob:
 
     graph: Graph
     blobs: list[str]
-    # Computed only so that a wrong shape or a NaN in the last layers does not go unseen.
+    # No histogram needs these, and they can be half of the work. They are computed for the first
+    # sample only, so that a wrong shape or a NaN in the last layers does not go unseen.
     checked: list[str]
     # From an earlier pass, if there was one.
     peaks: Array | None = None
@@ -134,14 +146,18 @@ class HistogramJob:
     def find_peaks(self, chunk: Iterator[Sample]) -> Array:
         found = np.zeros(len(self.blobs))
         for sample in chunk:
-            found = np.maximum(found, peaks(self._run(sample)[: len(found)]))
+            found = np.maximum(found, peaks(self._run(sample)))
         # The counting pass reports NaN and infinity.
         return np.where(np.isfinite(found), found, 0)
 
     def _run(self, sample: Sample) -> list[Array]:
-        names = self.blobs + self.checked
-        values = self.net.peek(sample.inputs, names)
-        return [values[name] for name in names]
+        return list(self.net.peek(sample.inputs, self.blobs).values())
+
+    def _check_last_layers(self, values: list[Array]) -> None:
+        known = {blob: x.copy(order="K") for blob, x in zip(self.blobs, values, strict=True)}
+        finite = np.isfinite(peaks(list(self.net.run(known, self.checked).values())))
+        if not finite.all():
+            raise FloatingPointError(len(self.blobs) + finite.argmin())
 
     def count(self, chunk: Iterator[Sample]) -> dict[str, Histogram]:
         count = len(self.blobs)
@@ -153,19 +169,13 @@ class HistogramJob:
         counters = Counters(counts)
         for sample in chunk:
             values = self._run(sample)
-            # One call counts them all, but for the few whose range has to grow first.
-            scales = np.array([histogram.bins_per_unit for histogram in histograms], np.float32)
-            found = counters.add(values[:count], scales)
-            finite = np.isfinite(np.append(found, peaks(values[count:])))
-            if not finite.all():
-                blob = (self.blobs + self.checked)[finite.argmin()]
-                raise non_finite_error(self.graph, sample.inputs, blob)
-            with np.errstate(over="ignore"):
-                counted = found * scales < BINS
-            for n, (largest, is_counted) in enumerate(zip(found.tolist(), counted, strict=True)):
-                if not is_counted:
-                    counters.flush(n)
-                histograms[n]._note(values[n], largest, is_counted)
+            try:
+                _add(histograms, counters, values)
+                if sample.position == 0 and self.checked:
+                    self._check_last_layers(values)
+            except FloatingPointError as error:
+                blob = (self.blobs + self.checked)[error.args[0]]
+                raise non_finite_error(self.graph, sample.inputs, blob) from None
         counters.flush()
         return dict(zip(self.blobs, histograms, strict=True))
 

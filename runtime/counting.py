@@ -5,14 +5,16 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from .kernels import measuring
 from .kernels.calling import address_of, call
-from .kernels.measuring import Measure
 from .layer import Array
 
 
 def peaks(blobs: Sequence[Array]) -> Array:
     """The largest |x| of each blob, of any layout: 0 if it is empty, NaN if it holds one."""
-    return Counters(np.zeros((len(blobs), 0), np.int64)).add(blobs, np.zeros(len(blobs)))
+    counters = Counters(np.zeros((len(blobs), 0), np.int64))
+    counters.take(blobs)
+    return counters.count(np.zeros(len(blobs)))
 
 
 def peak(values: Array) -> float:
@@ -28,26 +30,37 @@ class Counters:
     def __init__(self, counts: Array) -> None:
         self._counts, self._low = counts, np.zeros(counts.shape, np.uint8)
         self._blobs: Sequence[Array] = ()
-        self._table = np.empty((len(counts), 5), np.int64)
-        self._table[:, 2] = counts.shape[1]
-        for column, array in ((3, counts), (4, self._low)):
-            self._table[:, column] = address_of(array) + array.strides[0] * np.arange(len(array))
+        self._table = np.zeros((len(counts), measuring.ROW_WORDS), np.int64)
+        self._table[:, measuring.BIN_COUNT] = counts.shape[1]
+        for word, array in ((measuring.COUNTS, counts), (measuring.LOW_BYTES, self._low)):
+            self._table[:, word] = address_of(array) + array.strides[0] * np.arange(len(array))
 
-    def add(self, blobs: Sequence[Array], bins_per_unit: Array) -> Array:
-        """Count each x but zero of blob n in bin `int(|x| * bins_per_unit[n])` of row n.
-
-        It returns the blobs' peaks. A blob whose peak lies past its bins is not counted.
-        """
+    def take(self, blobs: Sequence[Array]) -> None:
+        """Start on new values, a blob for each row."""
+        self._table[:, measuring.COUNTED] = 0
         # `Net.peek` gives the same views for every sample of a size.
         if len(blobs) != len(self._blobs) or not all(map(operator.is_, blobs, self._blobs)):
             self._flat = [np.asarray(blob, np.float32).ravel(order="K") for blob in blobs]
             are_views = all(map(np.may_share_memory, blobs, self._flat))
             self._blobs = list(blobs) if are_views else ()
-            self._table[:, :2] = np.reshape([(address_of(x), len(x)) for x in self._flat], (-1, 2))
-        found = np.zeros(len(blobs), np.float32)
-        if blobs:
-            call(Measure(), self._table, np.array(bins_per_unit, np.float32), found, len(blobs))
+            self._table[:, measuring.VALUES] = list(map(address_of, self._flat))
+            self._table[:, measuring.SIZE] = list(map(len, self._flat))
+
+    def count(self, bins_per_unit: Array) -> Array:
+        """Count each x but zero of blob n in bin `int(|x| * bins_per_unit[n])` of row n.
+
+        A blob stops before a value that lies past its bins, and the next call goes on from there.
+        It returns the peaks of all the values that were still to count.
+        """
+        found = np.zeros(len(self._table), np.float32)
+        if found.size:
+            scales = np.array(bins_per_unit, np.float32)
+            call(measuring.Measure(), self._table, scales, found, len(found))
         return found
+
+    @property
+    def unfinished(self) -> Array:
+        return self._table[:, measuring.COUNTED] < self._table[:, measuring.SIZE]
 
     def flush(self, rows: int | slice = slice(None)) -> None:
         self._counts[rows] += self._low[rows]

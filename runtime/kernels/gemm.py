@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .dots import Dot, accumulate, sum_kind
-from .ir import I32, PTR, Code, Value, Variable
+from .ir import PTR, Code, Value, Variable
 from .program import Epilogue, Program, Tile
 from .target import Target
 
@@ -59,9 +59,7 @@ class Lookahead:
         self.cursor, self.pace = Variable(start), pace
 
     def advance(self) -> None:
-        code = self.pace.code
-        hints = (code.constant(number, I32) for number in (0, 2, 1))
-        code.call_void("llvm.prefetch.p0", self.cursor.get(), *hints)
+        self.cursor.get().prefetch()
         self.cursor.set(self.cursor.get() + self.pace)
 
 

@@ -161,6 +161,11 @@ class Value:
     def store(self, value: "Value") -> None:
         self.code.emit(f"store {value}, {self}, align 1")
 
+    def prefetch(self) -> None:
+        """Start to bring this address into the cache. It need not be a valid one."""
+        hints = (self.code.constant(number, I32) for number in (0, 2, 1))
+        self.code.call_void("llvm.prefetch.p0", self, *hints)
+
     def atomic_load(self) -> "Value":
         return self.code.value(f"load atomic i64, {self} seq_cst, align 8", I64)
 

@@ -1,77 +1,74 @@
-"""Calibration's loops over every value of many blobs."""
+"""Calibration's loop over every value of many blobs."""
 
-import functools
-from collections.abc import Callable
 from typing import NamedTuple
 
 from .ir import FLOAT, I8, I32, I64, PTR, Code, Value, Variable
 from .target import Target
+
+# The words of a blob's row in the table. The kernel moves COUNTED on, and reads the others.
+VALUES, SIZE, COUNTED, BIN_COUNT, COUNTS, LOW_BYTES = range(6)
+ROW_WORDS = 6
 
 _MAGNITUDE_BITS = 0x7FFFFFFF
 _BLOCK = 1024
 
 
 class Measure(NamedTuple):
-    """Find each blob's largest magnitude and, if its bins reach that far, count its values.
+    """Find each blob's largest magnitude, and count its values for as long as they fit its bins.
 
-    A blob's row of the table has its values' address and count, the number of its bins, and the
-    addresses of their int64 counts and of their low bytes. Only a byte that wraps around touches
-    the count, so that a blob's bins fit in the first cache.
+    A bin is an int64 count plus a byte. Only a byte that wraps around touches the count, so that
+    a blob's bins fit in the first cache.
     """
 
     def emit(self, code: Code, target: Target) -> None:
         table, scales, peaks, blob_count = *(code.address() for _ in range(3)), code.integer()
         with code.loop(0, blob_count) as blob:
-            values, size, bins, counts, low = (table.word(blob * 5 + n) for n in range(5))
-            values, scale = values.to(PTR), (scales + blob * 4).load(FLOAT)
-            whole = size & -target.lanes
-
-            def in_two_parts(part: Callable[[Value, Value, int], None]) -> None:
-                for start, stop, width in ((size.like(0), whole, target.lanes), (whole, size, 1)):
-                    with code.when(start < stop):
-                        part(values + start * 4, stop - start, width)
-
+            row, scale = table + blob * (8 * ROW_WORDS), (scales + blob * 4).load(FLOAT)
+            first, size = row.word(COUNTED), row.word(SIZE)
+            whole = size - ((size - first) & (target.lanes - 1))
             peak = Variable(code.constant(0, I32))
-            in_two_parts(lambda *part: peak.set(peak.get().max(_peak_bits(*part))))
+            for start, stop, width in ((first, whole, target.lanes), (whole, size, 1)):
+                with code.when(start < stop):
+                    _measure(row, start, stop, width, scale, peak)
             (peaks + blob * 4).store(peak.get())
-            with code.when((peaks + blob * 4).load(FLOAT) * scale < bins.to(FLOAT)):
-                in_two_parts(functools.partial(_count, scale, counts.to(PTR), low.to(PTR)))
 
 
-def _peak_bits(values: Value, size: Value, width: int) -> Value:
-    """As integers, the bits of magnitudes order as they do, with NaN on top."""
-    code = values.code
-    largest = Variable(code.constant(0, I32, width))
-    with code.loop(0, size, width) as index:
-        largest.set(largest.get().max((values + index * 4).load(I32, width) & _MAGNITUDE_BITS))
-    return code.call(f"llvm.vector.reduce.smax.v{width}i32", [largest.get()], I32, 0)
-
-
-def _count(scale: Value, counts: Value, low: Value, values: Value, size: Value, width: int) -> None:
-    code = values.code
+def _measure(
+    row: Value, start: Value, stop: Value, width: int, scale: Value, peak: Variable
+) -> None:
+    code = row.code
+    values, counts, low = (row.word(word).to(PTR) for word in (VALUES, COUNTS, LOW_BYTES))
     bins = code.stack_bytes(4 * _BLOCK)
     # Half of a blob may be zeros. Counted in one bin, each would wait for the one before;
-    # so each lane counts its own in a different bin, and takes them out again at the end.
+    # so each lane counts its own in a different bin, and takes them out again.
     lanes = code.vector([code.constant(lane, I32) for lane in range(width)])
-    zeros, scale = Variable(code.constant(0, I32, width)), scale.splat(width)
 
     def add(bin_index: Value, amount: Value | int) -> None:
         address = counts + bin_index * 8
         address.store(address.load(I64) + amount)
 
-    with code.loop(0, size, _BLOCK) as start:
-        length = (size - start).min(_BLOCK)
+    with code.loop(start, stop, _BLOCK) as block:
+        length = (stop - block).min(_BLOCK)
+        zeros, largest = (Variable(code.constant(0, I32, width)) for _ in range(2))
         with code.loop(0, length, width) as index:
-            x = (values + (start + index) * 4).load(FLOAT, width)
-            is_zero = x.equals(0.0)
-            zeros.set(zeros.get() + is_zero.to(I32))
-            (bins + index * 4).store(is_zero.select(lanes, (x.intrinsic("fabs") * scale).to(I32)))
-        with code.loop(0, length, width) as index:
+            # As integers, the bits of magnitudes order as they do, with NaN on top.
+            bits = (values + (block + index) * 4).load(I32, width) & _MAGNITUDE_BITS
+            largest.set(largest.get().max(bits))
+            zeros.set(zeros.get() + bits.equals(0).to(I32))
+            position = (bits.view(FLOAT) * scale.splat(width)).to(I32)
+            (bins + index * 4).store(bits.equals(0).select(lanes, position))
+        found = code.call(f"llvm.vector.reduce.smax.v{width}i32", [largest.get()], I32, 0)
+        peak.set(peak.get().max(found))
+
+        with code.when(peak.get().view(FLOAT) * scale < row.word(BIN_COUNT).to(FLOAT)):
+            with code.loop(0, length, width) as index:
+                (values + (block + index + 2 * _BLOCK) * 4).prefetch()
+                for lane in range(width):
+                    bin_index = (bins + index * 4 + lane * 4).load(I32).to(I64)
+                    byte = (low + bin_index).load(I8) + 1
+                    (low + bin_index).store(byte)
+                    with code.when(byte.equals(0), rarely=True):
+                        add(bin_index, 256)
             for lane in range(width):
-                bin_index = (bins + index * 4 + lane * 4).load(I32).to(I64)
-                byte = (low + bin_index).load(I8) + 1
-                (low + bin_index).store(byte)
-                with code.when(byte.equals(0), rarely=True):
-                    add(bin_index, 256)
-    for lane in range(width):
-        add(code.constant(lane), zeros.get().lane(lane).to(I64) * -1)
+                add(code.constant(lane), zeros.get().lane(lane).to(I64) * -1)
+            (row + 8 * COUNTED).store(block + length)
