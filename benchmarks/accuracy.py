@@ -16,6 +16,7 @@ import tempfile
 import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +25,10 @@ from text_accuracy import DETECTORS, RECOGNISERS, changed_characters, mask_iou
 
 from ncnnq.quant import quantize
 from ncnnq.quant.auto import Technique
+from ncnnq.quant.timing import interleaved_medians
+from ncnnq.runtime import load_graph
 from ncnnq.runtime.preprocess import Preprocessing
+from ncnnq.runtime.stock import StockNet
 
 MODELS = [
     "resnet18",
@@ -194,7 +198,10 @@ def times(cases: Sequence[Case]) -> None:
         middle = time.perf_counter()
         table = case.table(case.options.upstream, "kl")
         seconds = [middle - start, time.perf_counter() - middle]
-        ms = [case.score(param)["ncnn_ms"] for param in (ours, case.converted(table))]
+        inputs = {case.about["inputs"][0]: Preprocessing(**case.settings).load(case.calibration[0])}
+        nets = [StockNet(load_graph(param), 2) for param in (ours, case.converted(table))]
+        medians = interleaved_medians({net: partial(net.run, inputs) for net in nets})
+        ms = [1e3 * median for median in medians.values()]
         return case.name, [*seconds, seconds[0] / seconds[1], *ms, ms[0] / ms[1]]
 
     header = ["quantize, s", "upstream kl, s", "ratio", "our model, ms", "upstream's, ms", "ratio"]
