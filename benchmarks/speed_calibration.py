@@ -1,12 +1,11 @@
 """`ncnn2table method=kl` as a whole process."""
 
 import itertools
-import os
 import statistics
 import subprocess
+import sys
 import sysconfig
 import tempfile
-import time
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -23,6 +22,13 @@ from speed_models import (
 
 OURS = Path(sysconfig.get_path("scripts"), "ncnn2table")
 COUNTS_AND_TURNS = {64: 3, 600: 1}
+# A child's peak memory starts at its parent's, so a small process starts the one that is measured.
+_MEASURE = """
+import resource, subprocess, sys, time
+started = time.perf_counter()
+subprocess.run(sys.argv[1:], check=True, capture_output=True)
+print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss)
+"""
 
 
 def _images(corpus: Path) -> list[Path]:
@@ -38,14 +44,9 @@ def calibrate(program: Path, corpus: Path, name: str, images: Sequence[Path]) ->
         listing = Path(folder, "images.txt")
         listing.write_text("".join(f"{path.resolve()}\n" for path in images))
         files = [model, model.with_suffix(".bin"), listing, Path(folder, "out.table")]
-        started = time.perf_counter()
-        process = subprocess.Popen(
-            [program, *files, *options], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
-        )
-        _, status, usage = os.wait4(process.pid, 0)
-        if status:
-            raise SystemExit(f"{program} failed on {name}")
-        return time.perf_counter() - started, usage.ru_maxrss // 1024
+        command = [sys.executable, "-c", _MEASURE, program, *files, *options]
+        seconds, kilobytes = subprocess.check_output(command).split()
+    return float(seconds), int(kilobytes) // 1024
 
 
 def against_upstream(settings: Settings) -> None:

@@ -1,6 +1,7 @@
 """Running a model: `Net.run`, and ncnn's own Extractor."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -138,14 +139,14 @@ class Net:
         engine = self._engine
         if self.threads == 1 or len(samples) < self.threads:
             return [engine.run(sample, names, self.threads) for sample in samples]
-        with ThreadPoolExecutor(self.threads) as pool:
-            return list(pool.map(lambda sample: engine.run(sample, names, 1), samples))
+        pool = _batch_pool(os.getpid(), self.threads)
+        return list(pool.map(lambda sample: engine.run(sample, names, 1), samples))
 
     def peek(self, inputs: Inputs, outputs: Iterable[str]) -> dict[str, Array]:
         """Like `run`, without copying: read-only views, valid until this thread runs a Net again.
 
         They have the usual shapes, but lie in memory as the kernels left them, channels last.
-        To feed one to a Net, copy it first; `copy(order="K")` keeps that quick layout.
+        `copy(order="K")` keeps that layout, which a Net reads in place.
         """
         return self._engine.run(self._arrays(inputs), self._wanted(outputs), self.threads, True)
 
@@ -180,6 +181,12 @@ class Net:
         if array.dtype.kind not in "fiub" or not array.ndim:
             raise DataError(f"{name} must be an array of numbers, not {array.dtype} {array.shape}")
         return array if array.dtype == np.int8 else array.astype(np.float32, copy=False)
+
+
+@functools.lru_cache(maxsize=1)
+def _batch_pool(process: int, threads: int) -> ThreadPoolExecutor:
+    """It is kept, as each of its threads has an arena to fill. A forked child needs its own."""
+    return ThreadPoolExecutor(threads, "ncnnq-batch")
 
 
 def _takes_images(graph: Graph, name: str) -> bool:

@@ -10,6 +10,7 @@ from ..kernels.jit import process_lock
 from ..kernels.target import Target
 from ..layer import Array, Layer, Shape
 from ..reference import run_layer
+from .arena import ARENA
 from .executable import Executable, StepTime
 from .layout import dense_in_order
 from .nodes import Source, Untraceable, View
@@ -42,7 +43,9 @@ def _prepare(array: Array) -> tuple[Signature, Array]:
         order = tuple(sorted(order, key=lambda axis: -array.strides[axis]))
         physical = array.transpose(order)
     signature = Signature(array.shape, order, array.dtype == np.int8)
-    return signature, np.asarray(physical, np.float32, order="C")
+    # What an earlier run lent would be overwritten while it is being read.
+    is_lent = np.may_share_memory(array, ARENA.memory)
+    return signature, np.array(physical, np.float32, order="C", copy=is_lent or None)
 
 
 def trace_layer(layer: Layer, inputs: Sequence[Any]) -> list[Any]:

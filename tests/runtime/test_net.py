@@ -101,6 +101,12 @@ def test_inner_blobs_go_in_and_come_out(graph):
     assert net.shapes({"x": X.shape})["right"] == (5, 40, 52)
 
 
+def test_a_peeked_blob_may_be_fed_back(graph):
+    net = Net(graph)
+    expected = net.run({"x": X})
+    np.testing.assert_equal(net.run(net.peek({"x": X}, ["trunk"])), expected)
+
+
 def test_numpy_layers_run_between_compiled_ones():
     class Claims(Counted):
         traced = True
