@@ -21,6 +21,7 @@ from pathlib import Path
 from typing import Any
 
 from box_recall import DECODERS, box_recall
+from speed_models import TRAINED
 from text_accuracy import DETECTORS, RECOGNISERS, changed_characters, mask_iou
 
 from ncnnq.quant import quantize
@@ -30,20 +31,6 @@ from ncnnq.runtime import load_graph
 from ncnnq.runtime.preprocess import Preprocessing
 from ncnnq.runtime.stock import StockNet
 
-MODELS = [
-    "resnet18",
-    "mobilenetv2",
-    "mobilenetv3_small",
-    "efficientnet_b0",
-    "squeezenet",
-    "fastestdet",
-    "nanotrack_backbone",
-    "styletransfer_candy",
-    "ultraface_rfb",
-    "waifu2x_upconv7",
-    "yolov5_lite",
-    "yolov5n",
-]
 OUR_TOOLS = Path(sys.executable).parent
 
 
@@ -222,7 +209,7 @@ def main() -> None:
     parser.add_argument("--threads", type=int, default=2)
     options = parser.parse_args()
     usual = {"boxes": list(DECODERS), "text": [*RECOGNISERS, *DETECTORS]}
-    names = options.models or usual.get(options.table, MODELS)
+    names = options.models or usual.get(options.table, TRAINED)
     with tempfile.TemporaryDirectory() as work:
         jobs[options.table]([Case(name, options, Path(work)) for name in names])
 

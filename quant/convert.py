@@ -58,9 +58,7 @@ def int8_layer(layer: Layer, decision: Int8Layer) -> Layer:
         check_finite(layer)
         weight = layer.weights["weight"]
         weight = quantize(weight, per_channel(layer.filter_scales(), weight.ndim))
-    # An array of the right shape is passed on as it is: packed weights are cached by identity.
-    same_shape = weight.shape == layer.weight_shape
-    layer.weights["weight"] = weight if same_shape else weight.reshape(layer.weight_shape)
+    layer.weights["weight"] = weight.reshape(layer.weight_shape)
     if decision.bias is not None:
         layer.bias_term = 1
         layer.weights["bias"] = np.asarray(decision.bias, np.float32)

@@ -7,20 +7,16 @@ from dataclasses import asdict, dataclass
 from typing import Literal
 
 from ..runtime.graph import Graph
-from ..runtime.layer import Layer, Shape
+from ..runtime.layer import Shape
 from ..runtime.layers.weighted import Quantizable
 from ..runtime.layers.wiring import Input, Split
 from ..runtime.net import Net
-from .auto.costs import multiply_adds
-from .plan import has_int8_form
+from .auto.costs import int8_share, multiply_adds
+from .plan import is_int8
 from .tables import format_table
 
 # It goes up when a field of the JSON changes its meaning or goes away, not when one is added.
 VERSION = 1
-
-
-def is_int8(layer: Layer) -> bool:
-    return bool(getattr(layer, "int8_scale_term", 0))
 
 
 def int8_blobs(graph: Graph) -> set[str]:
@@ -36,12 +32,6 @@ def int8_blobs(graph: Graph) -> set[str]:
         if gives_int8:
             blobs.update(layer.outputs)
     return blobs
-
-
-def int8_share(graph: Graph, shapes: Mapping[str, Shape]) -> float:
-    """Of the multiply-adds in layers that have an int8 form, the share that runs in int8."""
-    counts = {layer: multiply_adds(layer, shapes) for layer in graph if has_int8_form(layer)}
-    return sum(counts[layer] for layer in counts if is_int8(layer)) / max(sum(counts.values()), 1)
 
 
 @dataclass(frozen=True)

@@ -61,6 +61,10 @@ def has_int8_form(layer: Layer) -> bool:
     return isinstance(layer, (Quantizable, *WEIGHT_ONLY_TYPES))
 
 
+def is_int8(layer: Layer) -> bool:
+    return bool(getattr(layer, "int8_scale_term", 0))
+
+
 def plannable_layers(graph: Graph) -> list[Layer]:
     """The layers that a plan decides on. It refuses a model that a plan cannot describe."""
     check_float(graph)
@@ -86,9 +90,7 @@ def with_unique_names(graph: Graph) -> Graph:
 
 def check_float(graph: Graph) -> None:
     for layer in graph:
-        if getattr(layer, "int8_scale_term", 0) or any(
-            array.dtype == np.int8 for array in layer.weights.values()
-        ):
+        if is_int8(layer) or any(array.dtype == np.int8 for array in layer.weights.values()):
             raise layer.error("it is already int8. Start from the float model")
 
 

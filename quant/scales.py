@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..runtime.counting import peak
-from ..runtime.layer import Array, Layer
+from ..runtime.layer import FP16_MAX, Array, Layer
 from ..runtime.layers.convolution import Convolution, ConvolutionDepthWise
 from ..runtime.layers.weighted import Quantizable
 from ..runtime.primitives import INT8_MAX
@@ -14,7 +14,7 @@ from .plan import FloatLayer, Int8Layer
 # ncnn's int8 Winograd convolution overflows with wider weights, so upstream keeps to six bits.
 WINOGRAD_WEIGHT_MAX = 31
 # Phones hold the input scale in fp16.
-MAX_INPUT_SCALE = float(np.finfo(np.float16).max)
+MAX_INPUT_SCALE = FP16_MAX
 # Times any input scale, this is still a finite float32.
 MAX_WEIGHT_SCALE = 1e33
 

@@ -16,6 +16,9 @@ ParamValue = int | float | str | tuple[int, ...] | tuple[float, ...]
 T = TypeVar("T", bound=ParamValue)
 
 FLOAT_MAX = float(np.finfo(np.float32).max)
+# Phones hold blobs and input scales in fp16.
+FP16_MAX = float(np.finfo(np.float16).max)
+FP16_SMALLEST_NORMAL = float(np.finfo(np.float16).smallest_normal)
 
 
 class Param(Generic[T]):

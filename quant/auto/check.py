@@ -7,7 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.graph import Graph
-from ...runtime.layer import Array, Layer
+from ...runtime.layer import FP16_MAX, FP16_SMALLEST_NORMAL, Array, Layer
 from ...runtime.layers.wiring import Split
 from ...runtime.net import Net
 from ..parallel import Progress, Sample, map_samples
@@ -17,7 +17,6 @@ from .judge import Judge, energy
 from .survey import spread
 
 _MOST_HELD_BACK = 64
-_FP16_MAX, _FP16_SMALLEST_NORMAL = 65504.0, 2.0**-14
 
 
 class Score(NamedTuple):
@@ -91,8 +90,8 @@ class RoundToHalf(Layer):
         spread_out = x * 8193.0
         normal, subnormal = spread_out - (spread_out - x), (x + 0.75) - 0.75
         size = np.abs(x)
-        finite = np.where(size < _FP16_SMALLEST_NORMAL, subnormal, normal)
-        return np.where(size > _FP16_MAX, x * 1e38, finite)
+        finite = np.where(size < FP16_SMALLEST_NORMAL, subnormal, normal)
+        return np.where(size > FP16_MAX, x * 1e38, finite)
 
 
 def as_on_phones(graph: Graph) -> Graph:

@@ -55,8 +55,8 @@ def plan_with(job: Job, method: str) -> tuple[Graph, Plan]:
     """A float model with the same results as the job's, and the plan for it."""
     if method == "auto":
         return search(job)
-    histograms = job.survey.histograms
-    plan = plan_from_histograms(job.graph, histograms, "kl" if method == "eq" else method)
+    histograms, start = job.survey.histograms, "kl" if method == "eq" else method
+    plan = plan_from_histograms(job.graph, histograms, start, job.threads)
     if method == "eq":
         starts = plan.int8_layers
         layers = [x for x in job.graph if isinstance(x, Quantizable) and x.name in starts]

@@ -7,7 +7,7 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Layer, Shape
 from ...runtime.layers.products import SelfScaling
 from ...runtime.layers.weighted import Weighted
-from ..plan import has_int8_form
+from ..plan import has_int8_form, is_int8
 
 # Times in stock ncnn, in units of one int8 multiply-add: for each value that a weighted layer
 # reads or writes, and for each value that passes a Scale layer.
@@ -32,7 +32,7 @@ def multiply_adds(layer: Layer, shapes: Mapping[str, Shape]) -> int:
 def int8_share(graph: Graph, shapes: Mapping[str, Shape]) -> float:
     """Of the multiply-adds in layers that have an int8 form, the share that runs in int8."""
     counts = {layer: multiply_adds(layer, shapes) for layer in graph if has_int8_form(layer)}
-    int8 = sum(count for layer, count in counts.items() if getattr(layer, "int8_scale_term", 0))
+    int8 = sum(count for layer, count in counts.items() if is_int8(layer))
     return int8 / max(sum(counts.values()), 1)
 
 

@@ -93,10 +93,13 @@ def survey(
             share.sample_shapes.append(tuple(x.shape for x in inputs.values()))
             values = net.peek(inputs, wanted)
             for blob in wanted:
-                if not math.isfinite(peak(values[blob])):
-                    raise non_finite_error(graph, inputs, blob)
-            for blob, histogram in share.histograms.items():
-                histogram.add(values[blob])
+                try:
+                    if blob in share.histograms:
+                        share.histograms[blob].add(values[blob])
+                    elif not math.isfinite(peak(values[blob])):
+                        raise FloatingPointError
+                except FloatingPointError:
+                    raise non_finite_error(graph, inputs, blob) from None
             if position in observed:
                 rng = np.random.default_rng(position)
                 sites = zip(layers, origins, counts, strict=True)

@@ -14,9 +14,8 @@ from ..auto.costs import multiply_adds
 from ..auto.judge import Judge, find_parts
 from ..auto.sensitivity import Prober
 from ..auto.survey import spread
-from ..inspection import is_int8
 from ..parallel import Progress, map_samples, ordered_map
-from ..plan import has_int8_form
+from ..plan import has_int8_form, is_int8
 from ..samples import Samples
 from ..statistics import Histogram
 from .checks import clipped_count

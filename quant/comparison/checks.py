@@ -6,11 +6,11 @@ import numpy as np
 
 from ...runtime.counting import peak
 from ...runtime.graph import Graph
-from ...runtime.layer import Array, Layer
+from ...runtime.layer import FP16_MAX, Array, Layer
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.net import Net
 from ...runtime.primitives import INT8_MAX
-from ..inspection import is_int8
+from ..plan import is_int8
 from .result import LayerAnalysis, Notice
 from .tasks.base import Counts
 
@@ -21,7 +21,6 @@ _MOST_CLIPPED = 0.1
 _FEWEST_LEVELS = 12
 _MOST_SATURATED = 0.25
 _MOST_NAMED = 4
-_FP16_MAX = float(np.finfo(np.float16).max)
 _SAME_PREPROCESSING = (
     "Calibration and this test probably differ in mean or norm: use the app's own in both."
 )
@@ -122,14 +121,14 @@ def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Noti
         )
     if not any(map(is_int8, graph)):
         yield Notice("not-quantized", "the second model has no int8 layer.")
-    names = [x.name for x in graph if x.weights.get("input_scale", np.zeros(1))[0] > _FP16_MAX]
+    names = [x.name for x in graph if x.weights.get("input_scale", np.zeros(1))[0] > FP16_MAX]
     if analysis:
-        names += [layer.name for layer in analysis.layers if layer.peak > _FP16_MAX]
+        names += [layer.name for layer in analysis.layers if layer.peak > FP16_MAX]
     if names:
         yield Notice(
             "fp16-overflow",
             f"the input or the input scale of {_some(names, ', ')} is beyond "
-            f"{_FP16_MAX:.0f}. Phones hold both in fp16, where they will be infinite: keep that "
+            f"{FP16_MAX:.0f}. Phones hold both in fp16, where they will be infinite: keep that "
             "layer float, or turn ncnn's fp16 options off.",
         )
 

@@ -10,11 +10,11 @@ from ...runtime.files import StrPath
 from ...runtime.layer import Array
 from ...runtime.net import Net
 from ...runtime.preprocess import choose
+from ..auto.costs import int8_share
 from ..calibration import Model
 from ..cluster import workers
-from ..inspection import int8_share, is_int8
 from ..parallel import Progress, Sample, map_merge, map_samples, thread_count
-from ..plan import has_int8_form
+from ..plan import has_int8_form, is_int8
 from ..record import saved_preprocessing
 from ..samples import Data, Preprocess, Samples, open_samples
 from .checks import InputWatch, model_notices

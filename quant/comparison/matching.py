@@ -8,8 +8,7 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Array, Layer, Shape
 from ...runtime.layers.wiring import Input, Split
 from ...runtime.net import Net
-from ..inspection import is_int8
-from ..plan import has_int8_form
+from ..plan import has_int8_form, is_int8
 from .pair import Pair
 
 # Under this correlation, a blob of another name is not taken for the same one.

@@ -11,8 +11,7 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Array
 from ...runtime.net import Net
 from ..calibration import Model, as_graph
-from ..inspection import is_int8
-from ..plan import with_unique_names
+from ..plan import is_int8, with_unique_names
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,8 @@ from ...runtime.layers.weighted import REQUANTIZE, Quantizable, per_channel
 from ...runtime.net import Net
 from ...runtime.primitives import INT8_MAX
 from ..auto.affine import activation_of
-from ..inspection import int8_blobs, is_int8
+from ..inspection import int8_blobs
+from ..plan import is_int8
 
 
 def float_twin(graph: Graph) -> Graph:

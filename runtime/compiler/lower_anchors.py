@@ -1,7 +1,7 @@
 """Steps for convolutions, pooling and matrix products."""
 
 from collections.abc import Callable
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
@@ -28,6 +28,16 @@ _SPAN_BYTES = 96 * 1024
 _MOST_TILES_PER_SPAN = 16
 _FEWEST_UNITS = 16
 _WINDOW_TILES = (8, 7, 5, 3, 1)
+
+
+class _Walk(NamedTuple):
+    """How `Gemm` steps through its operands, in the order of its arguments. Sizes are in bytes."""
+
+    row_stride: int
+    pixel_stride: int
+    tap_count: int
+    run: int
+    weight_row: int
 
 
 def anchor_step(node: Anchor, work: Work, read: Read, pooled: Format, target: Target) -> Step:
@@ -122,7 +132,7 @@ def _convolution_step(node: Convolution, work: Work, read: Read, target: Target)
         for block, firsts in enumerate(columns.firsts())
     ]
     run = STEP_BYTES * parts(merged * channels, DEPTH[dot])
-    walk = [row * stride[0], pixel * stride[1], len(taps), run, 0]
+    walk = _Walk(row * stride[0], pixel * stride[1], len(taps), run, 0)
     return _gemm_step(node, work, dot, columns, [source, panels], taps, blocks, walk, target)
 
 
@@ -137,7 +147,7 @@ def _product_step(node: Product, work: Work, read: Read, target: Target) -> Step
         for group in range(batch)
         for firsts in columns.firsts()
     ]
-    walk = [0, left.strides[1], 1, steps * STEP_BYTES, right.strides[1]]
+    walk = _Walk(0, left.strides[1], 1, steps * STEP_BYTES, right.strides[1])
     return _gemm_step(node, work, dot, columns, [left, right], [0], blocks, walk, target)
 
 
@@ -149,16 +159,15 @@ def _gemm_step(
     operands: list[Argument],
     taps: list[int],
     blocks: list[list[int]],
-    walk: list[int],
+    walk: _Walk,
     target: Target,
 ) -> Step:
-    """`walk` has the strides of a row and a pixel, the taps, the run, and the weights' row."""
     height, width, _ = node.shape
-    pixels, depth_bytes = height * width, walk[2] * walk[3]
+    pixels, depth_bytes = height * width, walk.tap_count * walk.run
     rows = choose_rows(pixels, columns.vectors, dot, target)
     tiles = parts(pixels, rows)
     tiles_per_span = min(
-        _SPAN_BYTES // (rows * max(walk[1], 1)),
+        _SPAN_BYTES // (rows * max(walk.pixel_stride, 1)),
         _MOST_TILES_PER_SPAN,
         tiles * len(blocks) // _FEWEST_UNITS,
     )
@@ -168,7 +177,7 @@ def _gemm_step(
     # Threads share out the larger operand, and each reads all of the smaller one.
     panel_bytes = columns.vectors * target.lanes * depth_bytes
     weight_bytes = len(blocks) * panel_bytes
-    blocks_inner = pixels * (walk[1] + node.shape[2]) > weight_bytes
+    blocks_inner = pixels * (walk.pixel_stride + node.shape[2]) > weight_bytes
     program, words = work.bind()
     return Step(
         Gemm(dot, rows, columns.vectors, columns.width, isinstance(node, Convolution), program),

@@ -30,6 +30,10 @@ def _dot(node: Convolution) -> Dot:
     return "words" if node.holds_sums else "float"
 
 
+def _input_width(node: Convolution, target: Target) -> int:
+    return min(power_of_two_below(node.weight.shape[1]), target.lanes * DEPTH[_dot(node)])
+
+
 def _cycles(node: Convolution, dot: Dot, rows: int, depth: int, target: Target) -> float:
     """Of a product with `rows` rows, which takes `depth` weights per output channel."""
     outputs = len(node.weight)
@@ -48,8 +52,7 @@ def choose_tile_size(node: Convolution, direct: Dot, target: Target) -> int | No
     }
     for size in VARIANTS:
         tiles, points = parts(height, size) * parts(width, size), (size + 2) ** 2
-        input_width = min(power_of_two_below(channels), target.lanes * DEPTH[dot])
-        transforms = _INPUT_CYCLES * parts(channels, input_width)
+        transforms = _INPUT_CYCLES * parts(channels, _input_width(node, target))
         transforms += _OUTPUT_CYCLES * parts(outputs, target.lanes)
         if size <= min(height, width):
             costs[size] = points * (
@@ -92,7 +95,7 @@ def winograd_step(node: Convolution, size: int, source: Place, work: Work, targe
     across = parts(width, size)
     tiles = across * parts(height, size)
     rows = choose_rows(tiles, columns.vectors, dot, target)
-    input_width = min(power_of_two_below(channels), target.lanes * DEPTH[dot])
+    input_width = _input_width(node, target)
     program, words = work.bind()
     kernel = Winograd(size, dot, rows, columns.vectors, columns.width, input_width, program)
 

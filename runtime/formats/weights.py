@@ -7,7 +7,7 @@ import numpy as np
 from ..errors import ModelError
 from ..files import Source, read_bytes, source_name
 from ..graph import Graph
-from ..layer import Array, Layer, Weight
+from ..layer import FP16_MAX, FP16_SMALLEST_NORMAL, Array, Layer, Weight
 
 TAG_FP32 = 0
 TAG_FP16 = 0x01306B47
@@ -15,7 +15,6 @@ TAG_INT8 = 0x000D4B38
 TAG_FP32_ALTERNATIVE = 0x0002C056
 # Any other tag means 256 floats followed by one index byte per weight.
 _TAGGED_TYPES = {TAG_FP32: "<f4", TAG_FP32_ALTERNATIVE: "<f4", TAG_FP16: "<f2", TAG_INT8: "i1"}
-_FP16 = np.finfo(np.float16)
 
 
 class _Cursor:
@@ -71,7 +70,7 @@ def read_weights(graph: Graph, source: Source) -> None:
 def survives_fp16(array: Array) -> bool:
     """Whether fp16 keeps this array's largest values: neither overflow nor underflow."""
     peak = float(max(array.max(), -array.min()))
-    return peak == 0 or float(_FP16.smallest_normal) <= peak <= float(_FP16.max)
+    return peak == 0 or FP16_SMALLEST_NORMAL <= peak <= FP16_MAX
 
 
 def encode_weights(graph: Graph, *, fp16: bool = False) -> bytes:

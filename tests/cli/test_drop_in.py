@@ -9,7 +9,7 @@ import pytest
 
 from ncnnq.cli import ncnn2int8, ncnn2table
 from ncnnq.quant import calibrate
-from ncnnq.quant.inspection import is_int8
+from ncnnq.quant.plan import is_int8
 from ncnnq.quant.table import format_table
 from ncnnq.runtime import load_graph, write_ncnn
 from ncnnq.runtime.layer import LAYER_TYPES

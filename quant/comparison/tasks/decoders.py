@@ -11,6 +11,7 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from ....runtime.activations import sigmoid
 from ....runtime.errors import DataError, ModelError
 from ....runtime.layer import Array
 from ....runtime.layers.detection import DetectionOutput, YoloDetectionOutput
@@ -122,7 +123,7 @@ class Heads(Decoder):
     def candidates(self, outputs: Outputs, size: Size, floor: float) -> Array:
         found = []
         least = floor if self.has_sigmoid else _logit(floor)
-        activate = np.asarray if self.has_sigmoid else _sigmoid
+        activate = np.asarray if self.has_sigmoid else sigmoid
         for (name, stride), anchors in zip(self.strides.items(), self.anchors, strict=True):
             head = _anchored_head(outputs[name], size, stride)
             if head is None:
@@ -277,7 +278,7 @@ class RawV8(Table):
         weights = np.exp(sides - sides.max(axis=2, keepdims=True))
         reach = weights @ np.arange(_DISTANCES, dtype=np.float32) / weights.sum(axis=2)
         box = np.hstack([centre - reach[:, :2], centre + reach[:, 2:]]) * stride
-        return np.column_stack([box, _sigmoid(logits[chosen]), rows[:, _RAW_BOX:].argmax(axis=1)])
+        return np.column_stack([box, sigmoid(logits[chosen]), rows[:, _RAW_BOX:].argmax(axis=1)])
 
 
 @dataclass
@@ -353,10 +354,6 @@ def _are_pixels(rows: Array) -> bool:
 def _score_columns(rows: Array) -> int:
     """How many columns after the box hold only values from 0 to 1."""
     return [*map(_are_shares, rows[:, 4:].T), False].index(False)
-
-
-def _sigmoid(x: Array) -> Array:
-    return 1 / (1 + np.exp(-x))
 
 
 def _logit(share: float) -> float:

@@ -9,7 +9,7 @@ from onnx import NodeProto, helper
 
 from ...errors import ModelError
 from ...graph import Graph
-from ...layer import Array
+from ...layer import FP16_MAX, Array
 from ...layers.convolution import ConvolutionDepthWise
 from ...layers.weighted import Quantizable, per_channel
 from ...overflow import sum_limit
@@ -18,8 +18,6 @@ from ..builder import ncnn_name
 from ..imported import StoredScales
 from .folding import fold, is_random
 from .source import Source, attributes, name_of, pruned, reads
-
-_FP16_MAX = float(np.finfo(np.float16).max)
 
 
 class Quantized(NamedTuple):
@@ -99,7 +97,7 @@ def _scales(layer: Quantizable, stored: Quantized) -> StoredScales | str:
     """The layer's scales, or why it cannot keep them."""
     if stored.step is None:
         return "its input is not symmetric int8"
-    if 1 / stored.step > _FP16_MAX:
+    if 1 / stored.step > FP16_MAX:
         return "its input scale overflows the fp16 that phones use"
     # From the weights as they are now, for a BatchNorm may have been folded into them.
     count = layer.groups if isinstance(layer, ConvolutionDepthWise) else layer.num_output
