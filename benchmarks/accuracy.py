@@ -25,11 +25,11 @@ from speed_models import TRAINED
 from text_accuracy import DETECTORS, RECOGNISERS, changed_characters, mask_iou
 
 from ncnnq.quant import quantize
-from ncnnq.quant.auto import Technique
-from ncnnq.quant.timing import interleaved_medians
+from ncnnq.quant.analysis.timing import interleaved_medians
+from ncnnq.quant.auto.techniques import Technique
 from ncnnq.runtime import load_graph
+from ncnnq.runtime.execution.ncnn_wheel import StockNet
 from ncnnq.runtime.preprocess import Preprocessing
-from ncnnq.runtime.stock import StockNet
 
 OUR_TOOLS = Path(sys.executable).parent
 

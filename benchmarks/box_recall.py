@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 
 from ncnnq.runtime import Graph, Net, load_graph
-from ncnnq.runtime.activations import sigmoid
+from ncnnq.runtime.execution.ncnn_wheel import StockNet
 from ncnnq.runtime.layer import Array
+from ncnnq.runtime.layers.activations import sigmoid
 from ncnnq.runtime.layers.wiring import Input
 from ncnnq.runtime.preprocess import Preprocessing
-from ncnnq.runtime.stock import StockNet
 
 CONFIDENT, FOUND, SAME_BOX_IOU, NMS_IOU = 0.4, 0.25, 0.7, 0.45
 STRIDES = (8, 16, 32)

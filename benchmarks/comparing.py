@@ -11,9 +11,9 @@ from functools import partial
 from pathlib import Path
 
 from ncnnq.quant import Samples, compare, open_samples, read_table
+from ncnnq.quant.analysis.timing import interleaved_medians
 from ncnnq.quant.convert import convert
-from ncnnq.quant.parallel import map_samples
-from ncnnq.quant.timing import interleaved_medians
+from ncnnq.quant.parallel.mapping import map_samples
 from ncnnq.runtime import Graph, Net, load_graph
 from ncnnq.runtime.preprocess import Preprocessing
 

@@ -7,9 +7,9 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 from speed_models import Settings, load_model, print_head, print_row, print_summary, versus
 
-from ncnnq.quant.timing import interleaved_medians
+from ncnnq.quant.analysis.timing import interleaved_medians
 from ncnnq.runtime import Graph, ModelError, Net
-from ncnnq.runtime.stock import StockNet
+from ncnnq.runtime.execution.ncnn_wheel import StockNet
 
 THREADS = (1, 2)
 OTHER_SIZES = ((160, 96), (640, 384), (301, 213))

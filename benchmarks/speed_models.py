@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ncnnq.quant import calibrate
+from ncnnq.quant.analysis.timing import noise_inputs
 from ncnnq.quant.convert import convert
-from ncnnq.quant.table import read_table
-from ncnnq.quant.timing import noise_inputs
+from ncnnq.quant.plan.table import read_table
 from ncnnq.runtime import Graph, load_graph
 from ncnnq.runtime.formats.param import read_param
 

@@ -15,7 +15,7 @@ from onnx import helper, numpy_helper
 from speed_inference import THREADS
 from speed_models import Model, Settings, load_model, print_head, print_row
 
-from ncnnq.quant.timing import interleaved_medians
+from ncnnq.quant.analysis.timing import interleaved_medians
 from ncnnq.runtime import Graph, Net
 
 Run = Callable[[], object]

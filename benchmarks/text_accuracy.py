@@ -10,9 +10,9 @@ from PIL import Image, ImageDraw, ImageFont
 
 from ncnnq.quant import quantize
 from ncnnq.runtime import load_graph
+from ncnnq.runtime.execution.ncnn_wheel import StockNet
 from ncnnq.runtime.layer import Array
 from ncnnq.runtime.preprocess import Preprocessing
-from ncnnq.runtime.stock import StockNet
 
 RECOGNISERS = ("crnn_lite_lstm", "ppocrv5_rec_eslav", "onnx_ppocr_rec_en")
 DETECTORS = ("ppocrv5_det",)

@@ -17,7 +17,7 @@ import typer
 from ..runtime.errors import DataError, NcnnqError
 
 if TYPE_CHECKING:
-    from ..quant.parallel import Progress
+    from ..quant.parallel.mapping import Progress
 
 Command = Callable[..., None]
 

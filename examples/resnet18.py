@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ncnnq.runtime import Graph, Layer
-from ncnnq.runtime.activations import Activation
 from ncnnq.runtime.layer import Array
+from ncnnq.runtime.layers.activations import Activation
 from ncnnq.runtime.layers.arithmetic import Binary, BinaryOp
 from ncnnq.runtime.layers.convolution import Convolution, InnerProduct
 from ncnnq.runtime.layers.elementwise import ReLU

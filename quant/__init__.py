@@ -4,12 +4,12 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .auto import quantize
-    from .calibration import calibrate
+    from .calibration.methods import calibrate
     from .comparison import compare
-    from .plan import Plan
-    from .samples import Samples, open_samples
-    from .table import read_table, write_table
+    from .data.samples import Samples, open_samples
+    from .pipeline import quantize
+    from .plan.decisions import Plan
+    from .plan.table import read_table, write_table
 
 __all__ = [
     "Plan",
@@ -25,14 +25,14 @@ __all__ = [
 # Loaded on first use, so that each command imports only what it runs. No module may share a name
 # with an export: importing it would replace the function.
 _MODULES = {
-    "Plan": "plan",
-    "Samples": "samples",
-    "calibrate": "calibration",
+    "Plan": "plan.decisions",
+    "Samples": "data.samples",
+    "calibrate": "calibration.methods",
     "compare": "comparison",
-    "open_samples": "samples",
-    "quantize": "auto",
-    "read_table": "table",
-    "write_table": "table",
+    "open_samples": "data.samples",
+    "quantize": "pipeline",
+    "read_table": "plan.table",
+    "write_table": "plan.table",
 }
 
 

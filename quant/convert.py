@@ -8,12 +8,12 @@ from ..runtime.errors import DataError, suggestion
 from ..runtime.graph import Graph
 from ..runtime.layer import Layer
 from ..runtime.layers.convolution import Convolution, ConvolutionDepthWise
+from ..runtime.layers.primitives import quantize
 from ..runtime.layers.weighted import REQUANTIZE, Quantizable, per_channel
-from ..runtime.primitives import quantize
-from .plan import Int8Layer, Plan, plannable_layers
-from .safety import output_scales, safe_plan
-from .scales import check_finite
-from .weight_only import to_int8
+from .plan.decisions import Int8Layer, Plan, plannable_layers
+from .plan.safety import output_scales, safe_plan
+from .plan.scales import check_finite
+from .plan.weight_only import to_int8
 
 # The values of `int8_scale_term`.
 _SCALE_PER_GROUP = 1

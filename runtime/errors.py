@@ -20,3 +20,15 @@ def suggestion(word: str, choices: Iterable[str]) -> str:
     """A message suffix that offers the choice nearest to a mistyped word, if any is near."""
     nearest = difflib.get_close_matches(word, list(choices), n=1)
     return f" (did you mean {nearest[0]}?)" if nearest else ""
+
+
+def choose(what: str, word: str, choices: Iterable[str]) -> str:
+    """The one of `choices` that `word` spells, in any case."""
+    by_spelling = {choice.lower(): choice for choice in choices}
+    spelling = str(word).strip().lower()
+    if spelling not in by_spelling:
+        raise DataError(
+            f"{what} must be one of {', '.join(by_spelling.values())}, "
+            f"not {word!r}{suggestion(spelling, by_spelling)}"
+        )
+    return by_spelling[spelling]

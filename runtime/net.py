@@ -19,20 +19,16 @@ from .graph import Graph
 from .layer import Array, Shape
 from .layers.convolution import Convolution
 from .layers.wiring import Input
+from .threads import MAX_THREADS, thread_count
 
 if TYPE_CHECKING:
     from .compiler.executable import StepTime
-    from .engine import Engine
+    from .execution.engine import Engine
 
 Inputs = Mapping[str, ArrayLike]
 
-MAX_THREADS = 256
 # One image gains little from more.
 _MOST_DEFAULT_THREADS = 8
-
-
-def default_threads() -> int:
-    return min(os.cpu_count() or 1, MAX_THREADS)
 
 
 class Net:
@@ -44,7 +40,7 @@ class Net:
     def __init__(self, graph: Graph | None = None, threads: int | None = None) -> None:
         if threads is not None and not 1 <= threads <= MAX_THREADS:
             raise DataError(f"threads must be 1 to {MAX_THREADS}, not {threads}")
-        self.threads = threads or min(default_threads(), _MOST_DEFAULT_THREADS)
+        self.threads = threads or min(thread_count(), _MOST_DEFAULT_THREADS)
         self._adopt(graph.copy() if graph else Graph())
 
     def _adopt(self, graph: Graph) -> None:
@@ -88,7 +84,7 @@ class Net:
     def _engine(self) -> "Engine":
         if self._started is None:
             # The compiler is imported by the first run, so that commands start quickly.
-            from .engine import Engine
+            from .execution.engine import Engine
 
             if not self.graph:
                 raise ModelError("no model is loaded")
@@ -152,7 +148,7 @@ class Net:
 
     def shapes(self, input_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """The shape of every blob that can be computed and whose shape the inputs' decide."""
-        from .engine import infer_shapes
+        from .execution.engine import infer_shapes
 
         return infer_shapes(self.graph, input_shapes)
 
@@ -255,3 +251,12 @@ class Extractor:
         if not 0 <= blob < len(names):
             raise ModelError(f"the model has no blob {blob}: it has {len(names)}")
         return names[blob]
+
+
+Model = StrPath | Graph | Net
+
+
+def as_graph(model: Model) -> Graph:
+    if isinstance(model, Net):
+        return model.graph
+    return model if isinstance(model, Graph) else load_graph(model)

@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 
-from ncnnq.cli import ncnn2int8, ncnn2table
+from ncnnq.cli.dropin import ncnn2int8, ncnn2table
 from ncnnq.quant import open_samples
 from ncnnq.runtime import load_graph, write_ncnn
 from support.corpus import ROOT

@@ -29,7 +29,10 @@ def test_the_wheel_holds_every_source_file(tmp_path):
     assert {n for n in zipfile.ZipFile(wheel).namelist() if ".dist-info" not in n} == expected
 
 
-@pytest.mark.parametrize("module", ["main", "ncnn2table", "ncnn2int8", "ncnnoptimize", "onnx2ncnn"])
+@pytest.mark.parametrize(
+    "module",
+    ["main", "dropin.ncnn2table", "dropin.ncnn2int8", "dropin.ncnnoptimize", "dropin.onnx2ncnn"],
+)
 def test_help_imports_nothing_heavy(module):
     script = f"from ncnnq.cli.{module} import app; app(['--help'])"
     command = [sys.executable, "-X", "importtime", "-c", script]

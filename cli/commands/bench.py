@@ -8,13 +8,13 @@ from typing import Annotated
 
 import typer
 
+from ...quant.analysis.timing import LayerTime, interleaved_medians, layer_times, noise_inputs
 from ...quant.record import saved_preprocessing
-from ...quant.timing import LayerTime, interleaved_medians, layer_times, noise_inputs
 from ...runtime import ModelError, Net
-from ...runtime.net import MAX_THREADS
-from ...runtime.stock import StockNet
+from ...runtime.execution.ncnn_wheel import StockNet
+from ...runtime.threads import MAX_THREADS
 from ..app import note
-from ..options import InputOptions
+from ..options.inputs import InputOptions
 
 
 def bench(

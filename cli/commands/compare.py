@@ -9,9 +9,9 @@ from ...runtime.errors import DataError
 from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import load_graph, model_files
 from ..app import note, progress_bars
-from ..options import DataOption, InputOptions, parse_number
-from ..reading import ReadingOptions
-from ..scheduling import SchedulerOption
+from ..options.inputs import DataOption, InputOptions, parse_number
+from ..options.reading import ReadingOptions
+from ..options.scheduling import SchedulerOption
 
 # Apart from 1 for an error and 2 for a mistyped command, so that a CI job can tell.
 GATE_FAILED = 3

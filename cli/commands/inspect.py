@@ -9,7 +9,7 @@ from ...runtime.errors import DataError
 from ...runtime.layer import Shape
 from ...runtime.preprocess import Preprocessing
 from ..app import note
-from ..options import InputOptions
+from ..options.inputs import InputOptions
 
 
 def inspect(
@@ -28,7 +28,7 @@ def inspect(
 
     Shapes are shown as CxHxW.
     """
-    from ...quant.inspection import inspect_graph
+    from ...quant.analysis.inspection import inspect_graph
     from ...quant.record import saved_preprocessing
 
     inputs = InputOptions(shape=shape)

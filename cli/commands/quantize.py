@@ -9,7 +9,7 @@ import typer
 from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import model_files
 from ..app import progress_bars
-from ..options import DataOption, InputOptions
+from ..options.inputs import DataOption, InputOptions
 
 if TYPE_CHECKING:
     from ...quant.record import Record
@@ -65,9 +65,9 @@ def quantize(
     ] = None,
 ) -> None:
     """Make an int8 model for stock ncnn from a float model and sample inputs, and check it."""
-    from ...quant import auto
+    from ...quant import pipeline
 
-    written = [*auto.output_files(output), *([html] if html else [])]
+    written = [*pipeline.output_files(output), *([html] if html else [])]
     check_outputs(written, model_files(model))
     source = inputs.import_model(
         model, [name for text in outputs or () for name in text.split(",")]
@@ -75,7 +75,7 @@ def quantize(
     samples = inputs.open_samples(source.graph, data)
     check_outputs(written, [*samples.files, *data])
     with progress_bars() as progress:
-        result = auto.quantize(
+        result = pipeline.quantize(
             # The importer's notes have been shown already.
             replace(source, notes=[]),
             samples,

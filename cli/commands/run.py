@@ -10,8 +10,8 @@ import typer
 from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import model_files
 from ..app import note
-from ..options import InputOptions
-from ..reading import ReadingOptions
+from ..options.inputs import InputOptions
+from ..options.reading import ReadingOptions
 
 
 def run(
@@ -46,9 +46,9 @@ def run(
 
     Preprocessing defaults to what `ncnnq quantize` saved beside the model.
     """
-    from ...quant.comparison.tasks.base import Reading
-    from ...quant.prediction import array_paths, predict
     from ...quant.record import saved_preprocessing
+    from ...quant.tasks.base import Reading
+    from ...quant.tasks.prediction import array_paths, predict
 
     meaning = Reading.of(**reading.keywords())
     graph = inputs.import_model(model, blob).graph

@@ -5,8 +5,8 @@ A gain is one number or one per channel. An offset is one number.
 
 import numpy as np
 
-from ...runtime.activations import Activation
 from ...runtime.layer import FLOAT_MAX, Array, Layer, Shape
+from ...runtime.layers.activations import Activation
 from ...runtime.layers.arithmetic import Scale
 from ...runtime.layers.convolution import Convolution, InnerProduct
 from ...runtime.layers.deconvolution import Deconvolution

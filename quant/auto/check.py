@@ -1,6 +1,5 @@
 """Checking finished models against the float one, on samples that played no part in making them."""
 
-import math
 from collections.abc import Mapping
 from typing import NamedTuple
 
@@ -10,13 +9,11 @@ from ...runtime.graph import Graph
 from ...runtime.layer import FP16_MAX, FP16_SMALLEST_NORMAL, Array, Layer
 from ...runtime.layers.wiring import Split
 from ...runtime.net import Net
-from ..parallel import Progress, Sample, map_samples
-from ..samples import Samples
-from ..statistics import non_finite_error
-from .judge import Judge, energy
-from .survey import spread
-
-_MOST_HELD_BACK = 64
+from ..analysis.metrics import decibels, energy
+from ..analysis.scoring import Scorer
+from ..calibration.histogram import non_finite_error
+from ..data.samples import Samples
+from ..parallel.mapping import Progress, Sample, map_samples
 
 
 class Score(NamedTuple):
@@ -26,53 +23,39 @@ class Score(NamedTuple):
     blob_db: dict[str, float]
 
 
-def hold_back(samples: Samples) -> tuple[Samples, Samples]:
-    """The samples to fit on, and those to check on. A single sample has to serve for both."""
-    fewest = 3 if len(samples) >= 8 else 1
-    held = spread(len(samples), min(max(len(samples) // 6, fewest), _MOST_HELD_BACK))
-    fitted = sorted(set(range(len(samples))) - set(held)) or held
-    return samples.subset(fitted), samples.subset(held)
-
-
-def decibels(noise_ratio: float) -> float:
-    """Within ±150 dB, so that an exact result and a ruined one have a number too."""
-    ratio = 1e15 if math.isnan(noise_ratio) else min(max(noise_ratio, 1e-15), 1e15)
-    return round(-10 * math.log10(ratio), 2) + 0.0
-
-
 def score_models(
     original: Graph,
     models: Mapping[str, Graph],
-    judge: Judge,
+    scorer: Scorer,
     samples: Samples,
     blobs: list[str],
     threads: int | None,
     progress: Progress | None = None,
 ) -> dict[str, Score]:
-    wanted = list(dict.fromkeys([*judge.blobs, *blobs]))
+    wanted = list(dict.fromkeys([*scorer.blobs, *blobs]))
     reference = Net(original, threads=1)
     nets = [Net(graph, threads=1) for graph in models.values()]
 
     def energies(sample: Sample) -> Array:
         """A row of signals, then a row of noises for each model."""
         exact = reference.run(sample.inputs, wanted)
-        for blob in judge.blobs:
+        for blob in scorer.blobs:
             if not np.isfinite(exact[blob]).all():
                 raise non_finite_error(original, sample.inputs, blob)
-        expected = judge.prepare(exact)
-        rows = [[*judge.signal(expected), *(energy(exact[blob]) for blob in blobs)]]
+        expected = scorer.prepare(exact)
+        rows = [[*scorer.signal(expected), *(energy(exact[blob]) for blob in blobs)]]
         for net in nets:
             actual = net.peek(sample.inputs, wanted)
             errors = (energy(actual[blob] - exact[blob]) for blob in blobs)
-            rows.append([*judge.noise(expected, actual), *errors])
+            rows.append([*scorer.noise(expected, actual), *errors])
         return np.array(rows)
 
     signal, *noises = np.sum(list(map_samples(energies, samples, threads, progress, "checking")), 0)
-    count = len(judge.blobs)
+    count = len(scorer.blobs)
     scores = {}
     for name, noise in zip(models, noises, strict=True):
-        ratios = map(decibels, noise[count:] / np.maximum(signal[count:], 1e-200))
-        judged = decibels(judge.ratio(noise[:count], signal[:count]))
+        ratios = (round(decibels(*x), 2) for x in zip(signal[count:], noise[count:], strict=True))
+        judged = round(decibels(1, scorer.ratio(noise[:count], signal[:count])), 2)
         scores[name] = Score(judged, dict(zip(blobs, ratios, strict=True)))
     return scores
 

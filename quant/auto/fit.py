@@ -4,14 +4,14 @@ from collections.abc import Container
 
 import numpy as np
 
+from ...runtime.compatibility.limits import sum_limit
 from ...runtime.layer import Array
+from ...runtime.layers.primitives import INT8_MAX, quantize
 from ...runtime.layers.weighted import Quantizable
-from ...runtime.overflow import sum_limit
-from ...runtime.primitives import INT8_MAX, quantize
-from ..plan import Int8Layer
-from ..scales import weight_limit, weight_scales
-from .observe import Observation
-from .rounding import covariance, round_compensated
+from ..calibration.observer import Observation
+from ..plan.decisions import Int8Layer
+from ..plan.scales import weight_limit, weight_scales
+from ..techniques.gptq import covariance, round_compensated
 from .techniques import Technique
 
 _SHRINK = 0.98

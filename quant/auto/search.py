@@ -11,18 +11,19 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Layer, Shape
 from ...runtime.layers.convolution import ConvolutionDepthWise
 from ...runtime.layers.weighted import Quantizable, Weighted
+from ...runtime.threads import ordered_map
+from ..analysis import costs
+from ..analysis.scoring import Scorer
+from ..analysis.sensitivity import Sensitivity, sensitivity_samples
+from ..calibration.collect import Survey
 from ..convert import int8_layer
-from ..parallel import Progress, ordered_map
-from ..plan import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
-from ..safety import safe_plan
-from ..samples import Samples
-from ..weight_only import weight_scale_rows
-from . import costs
-from .forms import Form, Site, code_inputs
-from .judge import Judge
-from .precision import Cost, Option, allocate
-from .sensitivity import Prober, probe_samples
-from .survey import Survey
+from ..data.samples import Samples
+from ..parallel.mapping import Progress
+from ..plan.decisions import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
+from ..plan.safety import safe_plan
+from ..plan.weight_only import weight_scale_rows
+from ..techniques.mixed_precision import Cost, Option, allocate
+from .candidates import Form, Site, code_inputs
 from .techniques import ALL, Technique
 
 Item = TypeVar("Item")
@@ -41,7 +42,7 @@ class Job:
 
     graph: Graph
     shapes: dict[str, Shape]
-    judge: Judge
+    scorer: Scorer
     samples: Samples
     survey: Survey
     threads: int | None = None
@@ -157,10 +158,10 @@ class _Options:
     def _choose(self, layers: Sequence[Layer]) -> dict[str, Form | FloatLayer]:
         job, names = self.job, [layer.name for layer in layers]
         mixed = Technique.MIXED_PRECISION in job.techniques
-        if not job.judge.parts or not (mixed or Technique.SCALE_LAYERS in job.techniques):
+        if not job.scorer.parts or not (mixed or Technique.SCALE_LAYERS in job.techniques):
             return dict(zip(names, job.map("rounding", self._plain, layers), strict=True))
-        samples = probe_samples(job.samples, job.survey.sample_shapes, job.shapes, len(names))
-        prober = Prober(self.graph, layers, job.judge, samples, job.threads)
+        samples = sensitivity_samples(job.samples, job.shapes, len(names), job.survey.sample_shapes)
+        prober = Sensitivity(self.graph, layers, job.scorer, samples, job.threads)
         tried = job.map("trying layers", lambda layer: self._try(layer, prober), layers)
         options = [[option for form, option in rows if form or mixed] for rows in tried]
         picks = allocate(options, job.int8_share)
@@ -182,7 +183,7 @@ class _Options:
         shape = self.job.shapes[layer.inputs[0]]
         return self.sites[layer].scaled_form(name, shape, self.job.techniques)
 
-    def _try(self, layer: Layer, prober: Prober) -> list[tuple[Form | None, Option]]:
+    def _try(self, layer: Layer, prober: Sensitivity) -> list[tuple[Form | None, Option]]:
         """The layer's forms with their noise and cost. None stands for float."""
         shapes, plain = self.job.shapes, self._plain(layer)
         forms: list[tuple[Form | None, Cost]] = [(plain, Cost())]
@@ -193,7 +194,12 @@ class _Options:
         growth = costs.stored_bytes(layer) - costs.stored_bytes(int8_layer(layer, plain.decision))
         work, delay = costs.multiply_adds(layer, shapes), costs.float_delay(layer, shapes)
         forms.append((None, Cost(work / self.work, max(growth, 0) / self.size, delay / self.time)))
-        noises = (prober.noise(layer, x) if x else _float_noise(layer, shapes) for x, _ in forms)
+        noises = (
+            prober.noise(layer.outputs, x.run(prober.inputs(layer)))
+            if x
+            else _float_noise(layer, shapes)
+            for x, _ in forms
+        )
         return [(x, Option(noise, cost)) for (x, cost), noise in zip(forms, noises, strict=True)]
 
 

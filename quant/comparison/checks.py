@@ -4,15 +4,16 @@ from collections.abc import Iterator, Mapping
 
 import numpy as np
 
-from ...runtime.counting import peak
 from ...runtime.graph import Graph
+from ...runtime.kernels.counting import peak
 from ...runtime.layer import FP16_MAX, Array, Layer
+from ...runtime.layers.primitives import INT8_MAX
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.net import Net
-from ...runtime.primitives import INT8_MAX
-from ..plan import is_int8
-from .result import LayerAnalysis, Notice
-from .tasks.base import Counts
+from ..plan.decisions import is_int8
+from ..reports.findings import LayerAnalysis
+from ..tasks.base import Counts
+from ..tasks.metrics import Notice
 
 _WATCHED_SAMPLES = 16
 # Calibration clips a few percent of a first layer's input at most.

@@ -6,24 +6,26 @@ from typing import Any
 
 import numpy as np
 
+from ...runtime.errors import choose
 from ...runtime.files import StrPath
 from ...runtime.layer import Array
-from ...runtime.net import Net
-from ...runtime.preprocess import choose
-from ..auto.costs import int8_share
-from ..calibration import Model
-from ..cluster import workers
-from ..parallel import Progress, Sample, map_merge, map_samples, thread_count
-from ..plan import has_int8_form, is_int8
+from ...runtime.net import Model, Net
+from ...runtime.threads import thread_count
+from ..analysis.costs import int8_share
+from ..data.samples import Data, Preprocess, Samples, open_samples
+from ..parallel.cluster import workers
+from ..parallel.mapping import Progress, Sample, map_merge, map_samples
+from ..plan.decisions import has_int8_form, is_int8
 from ..record import saved_preprocessing
-from ..samples import Data, Preprocess, Samples, open_samples
+from ..reports.findings import ModelFacts, check_limits
+from ..tasks import choose_task
+from ..tasks.base import Labels, Panel, Reading, Setup, Task, input_size
+from ..tasks.metrics import Metric, Notice, Verdict
+from ..tasks.pictures import input_picture
 from .checks import InputWatch, model_notices
 from .pair import Pair, Side
-from .pictures import input_picture
-from .result import Comparison, Metric, ModelFacts, Notice, Verdict, check_limits
-from .scoring import ENGINES, Runner, ScoringJob, Tally
-from .tasks import choose_task
-from .tasks.base import Labels, Panel, Reading, Setup, Task, input_size
+from .result import Comparison
+from .tally import ENGINES, Runner, ScoringJob, Tally
 
 
 def compare(
@@ -81,7 +83,7 @@ def compare(
         )
     analysis = None
     if layers:
-        from .blame import analyse_layers
+        from .layers.blame import analyse_layers
 
         analysis = analyse_layers(pair, samples, threads, progress)
     figures = _figures(chosen, tally, pair)

@@ -9,9 +9,8 @@ from ...runtime.errors import ModelError
 from ...runtime.formats.load import model_files
 from ...runtime.graph import Graph
 from ...runtime.layer import Array
-from ...runtime.net import Net
-from ..calibration import Model, as_graph
-from ..plan import is_int8, with_unique_names
+from ...runtime.net import Model, Net, as_graph
+from ..plan.decisions import is_int8, with_unique_names
 
 
 @dataclass(frozen=True)

@@ -4,8 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...runtime.activations import Activation
 from ...runtime.layer import FLOAT_MAX, Layer
+from ...runtime.layers.activations import Activation
 from ...runtime.layers.arithmetic import Binary, BinaryOp, PReLU
 from ...runtime.layers.elementwise import Clip, HardSigmoid, HardSwish, Mish, ReLU, Sigmoid, Swish
 from ...runtime.layers.weighted import Quantizable, Weighted

@@ -4,8 +4,8 @@ from typing import TypeGuard
 
 import numpy as np
 
-from ...runtime.activations import Activation
 from ...runtime.layer import Array, Layer
+from ...runtime.layers.activations import Activation
 from ...runtime.layers.convolution import Convolution, InnerProduct
 from ...runtime.layers.regions import Padding
 from ...runtime.layers.weighted import Quantizable, Weighted, per_channel

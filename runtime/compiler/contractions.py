@@ -7,7 +7,7 @@ import numpy as np
 
 from ..kernels.dots import DEPTH
 from ..layer import Array, Shape
-from ..primitives import window_counts
+from ..layers.primitives import window_counts
 from .constants import derived
 from .layout import dense
 from .nodes import Convolution, Geometry, Pool, Product, Untraceable, View

@@ -8,7 +8,7 @@ from ..kernels.ir import CACHE_LINE
 from ..kernels.target import Target
 from ..kernels.winograd import VARIANTS, Winograd
 from ..layer import Array
-from ..primitives import INT8_MAX
+from ..layers.primitives import INT8_MAX
 from .constants import aligned_empty, derived
 from .nodes import Convolution, Geometry
 from .packing import WEIGHT_TYPE, Columns, pack_panels

@@ -10,7 +10,7 @@ from ..kernels.ir import BYTES
 from ..kernels.jit import Kernel
 from ..kernels.program import KIND, UNSIGNED_OFFSET, Encoding
 from ..layer import Array
-from ..primitives import quantize
+from ..layers.primitives import quantize
 from .layout import Layout
 from .nodes import View
 

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.lib.array_utils import normalize_axis_index, normalize_axis_tuple
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
-from .. import primitives
 from ..kernels.elementwise import Combine
 from ..kernels.functions import FUNCTIONS
 from ..layer import Shape
+from ..layers import primitives
 from . import contractions, operations
 from .nodes import Scan, Source, Untraceable, View
 

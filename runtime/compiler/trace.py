@@ -6,10 +6,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..execution.reference import run_layer
 from ..kernels.jit import process_lock
 from ..kernels.target import Target
 from ..layer import Array, Layer, Shape
-from ..reference import run_layer
 from .arena import ARENA
 from .executable import Executable, StepTime
 from .layout import dense_in_order

@@ -7,7 +7,7 @@ program, handing it the value that it has just computed, if any, as the "root".
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..primitives import INT8_MAX
+from ..layers.primitives import INT8_MAX
 from .functions import apply, as_number
 from .ir import BYTES, FLOAT, I8, I16, I32, PTR, Code, Value, interleave, join
 

@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..activations import leaky_relu, sigmoid
 from ..layer import Array, Float, Floats, Int, Layer, Shape, Weight, register
+from .activations import leaky_relu, sigmoid
 from .axes import (
     UNSET,
     along_channels,

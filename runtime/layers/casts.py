@@ -4,9 +4,9 @@ from enum import IntEnum
 
 import numpy as np
 
-from ..activations import FUSED
 from ..layer import Array, Floats, Int, Layer, Weight, register
-from ..primitives import multiply_add, quantize
+from .activations import FUSED
+from .primitives import multiply_add, quantize
 from .weighted import per_channel
 
 

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..layer import Array, Float, Int, Shape, register
-from ..primitives import convolve, matmul
 from .geometry import PlaneWindow, resolve_pads
+from .primitives import convolve, matmul
 from .weighted import REQUANTIZE, Quantizable
 
 

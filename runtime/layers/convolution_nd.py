@@ -3,10 +3,10 @@
 import numpy as np
 
 from ..layer import Array, Float, Int, Shape, register
-from ..primitives import convolve
 from .axes import require_inputs
 from .deconvolution import Transposed
 from .geometry import Pads, resolve_pads
+from .primitives import convolve
 from .weighted import Weighted, per_channel
 
 

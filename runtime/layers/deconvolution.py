@@ -3,9 +3,9 @@
 import numpy as np
 
 from ..layer import Array, Int, Shape, register
-from ..primitives import convolve_transposed
 from .axes import require_inputs, require_size, with_channels
 from .geometry import SAME_LOWER, SAME_UPPER, Pads, PlaneWindow
+from .primitives import convolve_transposed
 from .weighted import Weighted, per_channel
 
 

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..activations import sigmoid
 from ..layer import Array, Float, Floats, Int, Layer, register
+from .activations import sigmoid
 from .axes import UNSET, named_sizes, require_inputs, require_positive, require_size
 
 

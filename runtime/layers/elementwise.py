@@ -6,8 +6,8 @@ from enum import IntEnum
 
 import numpy as np
 
-from .. import activations
 from ..layer import FLOAT_MAX, Array, Float, Int, Layer, register
+from . import activations
 from .axes import require_choice
 
 # Abramowitz and Stegun, formula 7.1.26. Coefficients run from the highest power down.

@@ -3,8 +3,8 @@
 import numpy as np
 
 from ..layer import Array, Int, Layer, Shape
-from ..primitives import window_counts
 from .axes import require_size
+from .primitives import window_counts
 
 # As a pad, these ask for an output of ceil(size / stride), with the odd pixel last or first.
 SAME_UPPER = -233

@@ -6,7 +6,7 @@ import re
 import numpy as np
 
 from ..layer import Array, Float, Int, Ints, Layer, Shape, Weight, register
-from ..primitives import matmul
+from .primitives import matmul
 from .products import ROWS, WHOLE, BlockQuantizable, Matrix, Operand, product
 
 # As `constant_broadcast_type_C`: there is no C at all.

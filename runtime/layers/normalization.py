@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from ..layer import Array, Float, Int, Layer, Shape, Weight, register
-from ..primitives import pool
 from .axes import (
     along_channels,
     as_image,
@@ -15,6 +14,7 @@ from .axes import (
     span,
     with_channels,
 )
+from .primitives import pool
 
 
 def _mean_square(x: Array, axes: Shape) -> Array:

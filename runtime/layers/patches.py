@@ -5,9 +5,9 @@ import math
 import numpy as np
 
 from ..layer import Array, Float, Int, register
-from ..primitives import windows
 from .axes import as_image, require_positive, require_size
 from .geometry import PlaneWindow, resolve_pads
+from .primitives import windows
 
 
 @register

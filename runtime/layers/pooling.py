@@ -6,9 +6,9 @@ from functools import reduce
 import numpy as np
 
 from ..layer import FLOAT_MAX, Array, Int, Layer, Shape, register
-from ..primitives import pool, window_counts
 from .axes import UNSET, as_image, require_choice, require_positive, require_size, with_channels
 from .geometry import SAME_LOWER, SAME_UPPER, Pads, same_pads
+from .primitives import pool, window_counts
 
 
 class _Pooling(Layer):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..layer import Array, Int, Layer, Shape, Weight
-from ..primitives import INT8_MAX, matmul, quantize
+from .primitives import INT8_MAX, matmul, quantize
 
 ROWS = (-1,)
 WHOLE = (-2, -1)

@@ -5,10 +5,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..activations import sigmoid
 from ..layer import Array, Int, Shape, Weight, register
-from ..primitives import matmul, scan
+from .activations import sigmoid
 from .casts import whole_numbers
+from .primitives import matmul, scan
 from .products import ROWS, WHOLE, Matrix, SelfScaling, product
 
 FORWARD, REVERSE, BIDIRECTIONAL = range(3)

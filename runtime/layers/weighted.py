@@ -4,9 +4,9 @@ import math
 
 import numpy as np
 
-from ..activations import FUSED
 from ..layer import Array, Floats, Int, Layer, Shape, Weight
-from ..primitives import multiply_add, quantize
+from .activations import FUSED
+from .primitives import multiply_add, quantize
 
 # Added to `int8_scale_term` when the layer hands int8 to the next one.
 REQUANTIZE = 100

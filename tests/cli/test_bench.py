@@ -4,8 +4,8 @@ from typer.testing import CliRunner
 
 from ncnnq.cli.main import app
 from ncnnq.quant import calibrate
+from ncnnq.quant.analysis.timing import interleaved_medians
 from ncnnq.quant.convert import convert
-from ncnnq.quant.timing import interleaved_medians
 from ncnnq.runtime import write_ncnn
 from ncnnq.runtime.layers.convolution import Convolution
 from support.graphs import graph_of, noise

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ncnnq.cli.main import app
-from ncnnq.quant.comparison.tasks import decoders
+from ncnnq.quant.tasks import decoders
 from ncnnq.runtime import Net, load_graph, write_ncnn
 from ncnnq.runtime.preprocess import Preprocessing
 from support.comparing import to_int8

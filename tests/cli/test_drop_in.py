@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from ncnnq.cli import ncnn2int8, ncnn2table
+from ncnnq.cli.dropin import ncnn2int8, ncnn2table
 from ncnnq.quant import calibrate
-from ncnnq.quant.plan import is_int8
-from ncnnq.quant.table import format_table
+from ncnnq.quant.plan.decisions import is_int8
+from ncnnq.quant.plan.table import format_table
 from ncnnq.runtime import load_graph, write_ncnn
 from ncnnq.runtime.layer import LAYER_TYPES
 from ncnnq.runtime.layers.matrix import Gemm
@@ -209,7 +209,7 @@ def test_a_plugin_registers_a_layer():
 
 def test_starting_a_command_imports_no_heavy_library():
     code = (
-        "import sys, ncnnq.cli.main, ncnnq.cli.ncnn2table, ncnnq.cli.ncnn2int8;"
+        "import sys, ncnnq.cli.main, ncnnq.cli.dropin.ncnn2table, ncnnq.cli.dropin.ncnn2int8;"
         "print({'onnx', 'scipy', 'llvmlite', 'rich'} & sys.modules.keys())"
     )
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"

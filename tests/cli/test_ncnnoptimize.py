@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from typer.testing import CliRunner
 
-from ncnnq.cli.ncnnoptimize import app
+from ncnnq.cli.dropin.ncnnoptimize import app
 from ncnnq.runtime import read_ncnn, write_ncnn
 from support.graphs import noise
 from support.optimizing import IMAGES, batch_norm, chain, conv, layer

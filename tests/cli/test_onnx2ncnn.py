@@ -4,7 +4,7 @@ import pytest
 from PIL import Image
 from typer.testing import CliRunner
 
-from ncnnq.cli.onnx2ncnn import app
+from ncnnq.cli.dropin.onnx2ncnn import app
 from ncnnq.runtime import load_graph
 from support.corpus import CORPUS, about, needs_corpus
 from support.graphs import noise

@@ -4,7 +4,7 @@ import pytest
 
 from ncnnq.cli import main
 from ncnnq.cli.app import make_app
-from ncnnq.cli.options import DataOption, InputOptions
+from ncnnq.cli.options.inputs import DataOption, InputOptions
 from ncnnq.runtime import Graph
 from ncnnq.runtime.layers.wiring import Input
 from ncnnq.runtime.preprocess import Preprocessing

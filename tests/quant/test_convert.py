@@ -3,8 +3,8 @@ import pytest
 
 from ncnnq.quant import Plan, calibrate, read_table
 from ncnnq.quant.convert import convert
-from ncnnq.quant.plan import Int8Layer, with_unique_names
-from ncnnq.quant.safety import safe_plan
+from ncnnq.quant.plan.decisions import Int8Layer, with_unique_names
+from ncnnq.quant.plan.safety import safe_plan
 from ncnnq.runtime import ModelError, load_graph
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise
 from ncnnq.runtime.layers.elementwise import ReLU

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ncnnq.quant.weight_only import to_int8, weight_scale_rows
+from ncnnq.quant.plan.weight_only import to_int8, weight_scale_rows
 from ncnnq.runtime.errors import DataError, ModelError
 from ncnnq.runtime.layers.attention import SDPA, MultiHeadAttention
 from ncnnq.runtime.layers.matrix import Gemm

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from ncnnq.runtime import ModelError, Net
+from ncnnq.runtime.execution.reference import run_layer
 from ncnnq.runtime.formats.param import read_param
 from ncnnq.runtime.layers.detection import DetectionOutput
 from ncnnq.runtime.layers.reduction import Softmax
 from ncnnq.runtime.layers.weighted import Weighted
 from ncnnq.runtime.preprocess import Preprocessing
-from ncnnq.runtime.reference import run_layer
 from support.corpus import CORPUS, about, model_path, ncnn_model_names, needs_corpus
 from support.graphs import fill_weights, noise
 from support.wheel import assert_close, extract, load_wheel, run_wheel

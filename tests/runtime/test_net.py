@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 from ncnnq.runtime import DataError, Layer, ModelError, Net
+from ncnnq.runtime.execution.reference import evaluate
 from ncnnq.runtime.formats import encode_ncnn
 from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.convolution import Convolution
-from ncnnq.runtime.reference import evaluate
 from support.graphs import graph_of, noise
 from support.wheel import assert_close
 

@@ -6,10 +6,10 @@ import random
 import pytest
 
 from ncnnq.runtime import Net
+from ncnnq.runtime.execution.reference import run_layer
 from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.arithmetic import Binary
 from ncnnq.runtime.layers.reduction import Reduce
-from ncnnq.runtime.reference import run_layer
 from support.graphs import fill_weights, graph_of, noise
 from support.wheel import assert_close, run_wheel
 

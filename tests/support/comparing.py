@@ -5,9 +5,9 @@ from dataclasses import replace
 import numpy as np
 
 from ncnnq.quant import Plan, calibrate, compare, open_samples
-from ncnnq.quant.comparison.tasks import choose_task
-from ncnnq.quant.comparison.tasks.base import Reading, Setup
 from ncnnq.quant.convert import convert
+from ncnnq.quant.tasks import choose_task
+from ncnnq.quant.tasks.base import Reading, Setup
 from ncnnq.runtime.layers.elementwise import ReLU
 from ncnnq.runtime.preprocess import Preprocessing
 from support.corpus import CORPUS, about

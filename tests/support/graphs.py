@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from ncnnq.runtime import Graph, Net
+from ncnnq.runtime.execution.reference import evaluate
 from ncnnq.runtime.layers.wiring import Input
-from ncnnq.runtime.reference import evaluate
 from support.wheel import assert_close, run_wheel
 
 

@@ -6,8 +6,8 @@ import pytest
 
 from ncnnq.runtime import Net
 from ncnnq.runtime.errors import ModelError
+from ncnnq.runtime.execution.reference import evaluate
 from ncnnq.runtime.layer import layer_type
-from ncnnq.runtime.reference import evaluate
 from support.graphs import check_against_wheel, graph_of, noise
 
 # One shape of each rank. ncnn packs first axes that are multiples of 4, and not the others.

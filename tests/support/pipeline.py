@@ -4,7 +4,7 @@ import numpy as np
 from PIL import Image
 from typer.testing import CliRunner
 
-from ncnnq.runtime.activations import Activation
+from ncnnq.runtime.layers.activations import Activation
 from ncnnq.runtime.layers.convolution import Convolution, ConvolutionDepthWise, InnerProduct
 from ncnnq.runtime.layers.wiring import Input
 from support.graphs import graph_of, noise

@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 
-from ncnnq.quant.weight_only import to_int8, weight_scale_rows
+from ncnnq.quant.plan.weight_only import to_int8, weight_scale_rows
 from ncnnq.runtime import read_ncnn, write_ncnn
 from ncnnq.runtime.errors import ModelError
+from ncnnq.runtime.execution.reference import run_layer
 from ncnnq.runtime.formats import encode_ncnn
-from ncnnq.runtime.reference import run_layer
 from support.graphs import check_against_wheel, fill_weights, graph_of, noise
 from support.wheel import load_wheel
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ncnnq.runtime import Net
-from ncnnq.runtime.activations import Activation
+from ncnnq.runtime.layers.activations import Activation
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise
 from ncnnq.runtime.layers.elementwise import Swish
 from support.graphs import graph_of, noise

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
+from ...execution.reference import run_layer
 from ...graph import Graph
 from ...layer import Array, Layer, layer_type
-from ...reference import run_layer
 
 _MAX_STEPS = 10
 _POINTWISE = {

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from ...errors import ModelError
+from ...execution.reference import evaluate
 from ...graph import Graph
 from ...layer import Array, Shape
-from ...reference import evaluate
 from ..builder import ncnn_name
 from .convert import Unconvertible
 from .evaluator import run_source

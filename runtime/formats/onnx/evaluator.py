@@ -17,8 +17,8 @@ from onnx.reference import ReferenceEvaluator
 from ...errors import ModelError
 from ...layer import Array
 from ...layers.geometry import resolve_pads, same_pads
+from ...layers.primitives import convolve, convolve_transposed, windows
 from ...layers.weighted import per_channel
-from ...primitives import convolve, convolve_transposed, windows
 from .source import FLOAT_TYPES, Source, attributes, describe, operator_of, reads, widened
 from .windows import border, transposed_border
 

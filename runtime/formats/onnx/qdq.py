@@ -7,13 +7,13 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, helper
 
+from ...compatibility.limits import sum_limit
 from ...errors import ModelError
 from ...graph import Graph
 from ...layer import FP16_MAX, Array
 from ...layers.convolution import ConvolutionDepthWise
+from ...layers.primitives import INT8_MAX
 from ...layers.weighted import Quantizable, per_channel
-from ...overflow import sum_limit
-from ...primitives import INT8_MAX
 from ..builder import ncnn_name
 from ..imported import StoredScales
 from .folding import fold, is_random

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 from ncnnq.quant import Plan, calibrate, compare, quantize, read_table
-from ncnnq.quant.comparison.blame import keep_float_arguments
+from ncnnq.quant.comparison.layers.blame import keep_float_arguments
 from ncnnq.quant.convert import convert
 from ncnnq.quant.optimize import optimize
-from ncnnq.quant.plan import matching_layers
+from ncnnq.quant.plan.decisions import matching_layers
 from ncnnq.runtime import Net, load_graph
-from ncnnq.runtime.activations import Activation
+from ncnnq.runtime.layers.activations import Activation
 from ncnnq.runtime.layers.elementwise import ReLU
 from ncnnq.runtime.layers.normalization import BatchNorm
 from ncnnq.runtime.layers.recurrent import LSTM

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from ncnnq.runtime.compiler.nodes import Untraceable
-from ncnnq.runtime.primitives import convolve, pool, quantize, scan
+from ncnnq.runtime.layers.primitives import convolve, pool, quantize, scan
 from support.graphs import noise
 from support.tracing import check_compiled, compile_function, every_target, run_compiled
 

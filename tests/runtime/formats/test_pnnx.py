@@ -8,9 +8,9 @@ import pytest
 
 from ncnnq.runtime import Net
 from ncnnq.runtime.errors import ModelError, NcnnqError
+from ncnnq.runtime.execution.reference import evaluate
 from ncnnq.runtime.formats import encode_ncnn, load_graph
 from ncnnq.runtime.formats.pnnx import read_pnnx
-from ncnnq.runtime.reference import evaluate
 from support.corpus import model_path, needs_corpus
 from support.graphs import noise
 from support.pnnx import pnnx_files

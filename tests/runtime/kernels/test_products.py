@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ncnnq.runtime.compiler import lower_anchors
-from ncnnq.runtime.primitives import convolve, convolve_transposed, matmul, pool, quantize
+from ncnnq.runtime.layers.primitives import convolve, convolve_transposed, matmul, pool, quantize
 from support.graphs import noise
 from support.tracing import check_compiled, every_target, run_compiled
 

@@ -2,8 +2,8 @@ import numpy as np
 import pytest
 
 from ncnnq.runtime.errors import ModelError
+from ncnnq.runtime.execution.reference import run_layer
 from ncnnq.runtime.layers.attention import SDPA, MultiHeadAttention, RotaryEmbed
-from ncnnq.runtime.reference import run_layer
 from support.graphs import check_against_wheel, graph_of, noise
 from support.self_scaling import check_block_quantized, check_float_and_int8
 from support.wheel import assert_close, run_wheel

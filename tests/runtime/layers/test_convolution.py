@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 from ncnnq.runtime import Graph, ModelError, Net, read_ncnn
+from ncnnq.runtime.execution.reference import evaluate
 from ncnnq.runtime.layers.convolution import Convolution, ConvolutionDepthWise, InnerProduct
+from ncnnq.runtime.layers.primitives import quantize
 from ncnnq.runtime.layers.weighted import Quantizable
 from ncnnq.runtime.layers.wiring import Input
-from ncnnq.runtime.primitives import quantize
-from ncnnq.runtime.reference import evaluate
 from support.corpus import CORPUS, about, model_path, needs_corpus
 from support.graphs import check_against_wheel, fill_weights, graph_of, noise
 from support.wheel import assert_close, run_wheel

@@ -3,9 +3,9 @@ import math
 import pytest
 
 from ncnnq.runtime.errors import ModelError
+from ncnnq.runtime.execution.reference import run_layer
 from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.geometry import SAME_LOWER, SAME_UPPER
-from ncnnq.runtime.reference import run_layer
 from support.graphs import check_against_wheel, fill_weights, noise
 
 SHAPES = {1: (4, 11), 3: (4, 6, 7, 8)}

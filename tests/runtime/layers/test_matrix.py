@@ -3,8 +3,8 @@ import itertools
 import pytest
 
 from ncnnq.runtime.errors import ModelError
+from ncnnq.runtime.execution.reference import run_layer
 from ncnnq.runtime.layers.matrix import NO_C, Einsum, Gemm, MatMul
-from ncnnq.runtime.reference import run_layer
 from support.graphs import check_against_wheel, noise
 from support.self_scaling import check_block_quantized, check_float_and_int8
 

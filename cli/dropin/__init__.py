@@ -1,0 +1,1 @@
+"""The commands that take the arguments of ncnn's own tools."""

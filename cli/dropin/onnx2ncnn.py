@@ -1,0 +1,68 @@
+"""The drop-in `onnx2ncnn`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from ...quant.convert import convert
+from ...quant.optimize import optimize
+from ...quant.plan.decisions import Plan
+from ...quant.plan.imported_scales import stored_decisions
+from ...quant.plan.safety import safe_plan
+from ...runtime.files import check_outputs
+from ...runtime.formats import write_ncnn
+from ..app import make_app, note
+from ..options.inputs import PARSERS
+from .arguments import check_suffixes
+from .ncnn2int8 import summary
+
+
+def onnx2ncnn(
+    model: Annotated[Path, typer.Argument(help="The .onnx file.")],
+    out_param: Annotated[Path, typer.Argument(help="Where to write the .param.")] = Path(
+        "ncnn.param"
+    ),
+    out_bin: Annotated[
+        Path | None, typer.Argument(help="Where to write the .bin. Default: beside the .param.")
+    ] = None,
+    shape: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="[INPUT=]W,H,C", help="The input size, where ncnn cannot let it vary."
+        ),
+    ] = None,
+    outputs: Annotated[
+        list[str] | None,
+        typer.Option(metavar="NAME,...", help="End the model at these tensors."),
+    ] = None,
+    fp16: Annotated[bool, typer.Option("--fp16", help="Store the weights as fp16.")] = False,
+    check: Annotated[
+        bool, typer.Option(help="Compare the result with the ONNX model on seeded inputs.")
+    ] = True,
+) -> None:
+    """Convert an ONNX model to ncnn."""
+    from ...runtime.formats.onnx import onnx_files, read_onnx
+
+    out_bin = out_bin or out_param.with_suffix(".bin")
+    check_suffixes({"OUT_PARAM": out_param, "OUT_BIN": out_bin})
+    check_outputs([out_param, out_bin], onnx_files(model))
+    parts = (text.rpartition("=") for text in shape or ())
+    shapes = {name: PARSERS["shape"]("shape", value)[::-1] for name, _, value in parts}
+    names = [name.strip() for text in outputs or () for name in text.split(",")]
+    imported = read_onnx(model, shapes=shapes.get("") or shapes, outputs=names, check=check)
+    for line in imported.notes:
+        note(line)
+    graph = optimize(imported.graph)
+    if imported.scales:
+        plan = safe_plan(graph, Plan(stored_decisions(imported.graph, graph, imported.scales)))
+        graph = convert(graph, plan)
+        typer.echo("\n".join(summary(graph, plan)))
+    write_ncnn(graph, out_param, out_bin, fp16=fp16)
+    if imported.difference is not None:
+        typer.echo(f"checked against ONNX: within {imported.difference:.1e} of each output's peak")
+    typer.echo(f"inputs: {', '.join(graph.input_names)}\noutputs: {', '.join(graph.output_names)}")
+    typer.echo(f"wrote {out_param} and {out_bin}: {len(graph)} layers")
+
+
+app = make_app(onnx2ncnn)

@@ -1,0 +1,209 @@
+"""The options that say what a model is fed, declared once for all commands.
+
+def command(model: Path, data: DataOption, inputs: InputOptions) -> None:
+    graph = inputs.import_model(model).graph
+    samples = inputs.open_samples(graph, data)
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+import typer
+
+from ...quant.data.samples import Data, Samples, check_input_names, open_samples, preset_for
+from ...runtime.errors import DataError
+from ...runtime.formats.imported import Imported, Shapes
+from ...runtime.formats.load import import_model
+from ...runtime.graph import Graph
+from ...runtime.preprocess import PIXEL_FORMS, PRESETS, Preprocessing
+from ...runtime.threads import MAX_THREADS
+from ..app import note
+
+Number = TypeVar("Number", int, float)
+Texts = list[str] | None
+
+DataOption = Annotated[
+    list[str],
+    typer.Option(
+        "--data",
+        metavar="[INPUT=]SOURCE",
+        help="A folder, a list file, an image, a .npy or a .npz. With several inputs, give one "
+        "for each; INPUT=zeros feeds zeros.",
+    ),
+]
+
+
+def _option(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, show_default=False)
+
+
+@dataclass(frozen=True)
+class InputOptions:
+    """Each preprocessing option holds for all inputs, or as INPUT=VALUE for one."""
+
+    preset: Annotated[
+        Texts, _option("|".join(PRESETS), "Usual settings, which the other options override.")
+    ] = None
+    shape: Annotated[
+        Texts,
+        _option(
+            "W,H,C",
+            "The input size; by default the model's own. A side of 0 keeps the aspect ratio. "
+            "Like each preprocessing option, it takes INPUT=VALUE to set one input of several.",
+        ),
+    ] = None
+    mean: Annotated[Texts, _option("A,B,C", "Subtracted from pixels of 0 to 255.")] = None
+    norm: Annotated[Texts, _option("A,B,C", "Multiplied in after the mean, such as 1/255.")] = None
+    pixel: Annotated[Texts, _option("|".join(PIXEL_FORMS), "Channel order. Default: RGB.")] = None
+    resize: Annotated[Texts, _option("stretch|letterbox|crop", "Default: stretch.")] = None
+    pad_value: Annotated[Texts, _option("PIXEL", "The letterbox's border. Default: 114.")] = None
+    align: Annotated[
+        Texts, _option("center|start", "Where the picture or the crop lies. Default: center.")
+    ] = None
+    stride: Annotated[Texts, _option("N", "Letterbox only up to a multiple of N.")] = None
+    crop_fraction: Annotated[
+        Texts, _option("F", "The share that a crop keeps, such as 0.875. Default: 1.")
+    ] = None
+    threads: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_THREADS, metavar="N", help="Default: one per core."),
+    ] = None
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Go on without the files that cannot be read.")
+    ] = False
+
+    def import_model(self, model: Path, outputs: Sequence[str] | None = None) -> Imported:
+        """Open a model of any format, and echo the importer's notes."""
+        imported = import_model(model, shapes=self._onnx_shapes(model), outputs=outputs)
+        for line in imported.notes:
+            note(line)
+        return imported
+
+    def _onnx_shapes(self, model: Path) -> Shapes | None:
+        """The fixed sizes among `--shape`, which a dynamic ONNX model may need to be imported."""
+        shapes = {}
+        for text in self.shape or ():
+            name, _, value = text.rpartition("=")
+            shape = PARSERS["shape"]("shape", value)
+            if model.suffix.lower() == ".onnx" and len(shape) > 2 and min(shape) > 0:
+                shapes[name] = shape[::-1]
+        return shapes.get("") or shapes or None
+
+    def preprocessing(
+        self, graph: Graph, saved: Mapping[str, Preprocessing] | None = None
+    ) -> dict[str, Preprocessing]:
+        """Each input's settings: the options, over the preset, or else over the `saved` ones."""
+        inputs = graph.input_names
+        settings = {name: (saved or {}).get(name, Preprocessing()) for name in inputs}
+        for name, text in _by_input("preset", self.preset, inputs).items():
+            settings[name] = preset_for(graph, name, text)
+        for key in PARSERS:
+            for name, text in _by_input(key, getattr(self, key), inputs).items():
+                settings[name] = replace(settings[name], **{key: PARSERS[key](key, text)})
+        return settings
+
+    def open_samples(
+        self,
+        graph: Graph,
+        sources: Sequence[str | Path],
+        saved: Mapping[str, Preprocessing] | None = None,
+    ) -> Samples:
+        """The samples that `--data` or file arguments name. It echoes what was understood."""
+        samples = open_samples(
+            _data([str(source) for source in sources], graph.input_names),
+            graph,
+            self.preprocessing(graph, saved),
+            skip_bad=self.skip_bad,
+            threads=self.threads,
+        )
+        echo_samples(samples)
+        return samples
+
+
+def echo_samples(samples: Samples) -> None:
+    for fault in samples.skipped:
+        note(f"skipped {fault}")
+    images = samples.preprocessing
+    for name, source in samples.rows[0].items():
+        if name in images:
+            note(f"input {name}: {len(samples)} images, {images[name].describe()}")
+        else:
+            first = source.load()
+            note(
+                f"input {name}: {len(samples)} arrays, used as they are; the first has shape "
+                f"{first.shape} and values from {first.min():.4g} to {first.max():.4g}"
+            )
+
+
+def _parse_numbers(key: str, text: str, kind: Callable[[str], Number]) -> tuple[Number, ...]:
+    """Numbers between commas, with or without brackets and spaces."""
+    try:
+        return tuple(kind(word) for word in text.strip("[]() ").removesuffix(",").split(","))
+    except (ValueError, ZeroDivisionError):
+        what = "whole numbers" if kind is int else "numbers"
+        raise DataError(f"{key} must be {what} between commas, not {text!r}") from None
+
+
+def _real(text: str) -> float:
+    """A number as C++ code spells it, such as 0.017f or 1/255.f."""
+    numerator, slash, denominator = (part.strip().removesuffix("f") for part in text.partition("/"))
+    return float(numerator) / (float(denominator) if slash else 1)
+
+
+def parse_number(key: str, text: str, kind: Callable[[str], Number]) -> Number:
+    first, *others = _parse_numbers(key, text, kind)
+    if others:
+        raise DataError(f"{key} must be one number, not {text!r}")
+    return first
+
+
+# How to read each field of Preprocessing, from its name and its text.
+PARSERS: dict[str, Callable[[str, str], Any]] = {
+    "shape": lambda key, text: _parse_numbers(key, text.replace("x", ","), int),
+    "mean": lambda key, text: _parse_numbers(key, text, _real),
+    "norm": lambda key, text: _parse_numbers(key, text, _real),
+    "pixel": lambda _, text: text,
+    "resize": lambda _, text: text,
+    "pad_value": lambda key, text: parse_number(key, text, _real),
+    "align": lambda _, text: text,
+    "stride": lambda key, text: parse_number(key, text, int),
+    "crop_fraction": lambda key, text: parse_number(key, text, _real),
+}
+
+
+def _by_input(key: str, texts: Texts, inputs: Sequence[str]) -> dict[str, str]:
+    """One option's value for each input that it is given for."""
+    parts = [text.rpartition("=") for text in texts or ()]
+    named = {name: value for name, _, value in parts if name}
+    check_input_names(named, inputs)
+    plain = [value for name, _, value in parts if not name]
+    if len(plain) == 1:
+        plain *= len(inputs)
+    if plain and len(plain) != len(inputs):
+        raise DataError(f"{key} is given {len(plain)} times for {len(inputs)} input(s)")
+    return dict(zip(inputs, plain, strict=False)) | named
+
+
+def _data(sources: Sequence[str], inputs: Sequence[str]) -> Data:
+    """Sources by input where they are named, or where there is one for each of several inputs."""
+    named: dict[str, list[str]] = {}
+    plain = []
+    for source in sources:
+        name, equals, path = source.partition("=")
+        if equals and (name in inputs or not (Path(source).exists() or Path(name).parent.name)):
+            named.setdefault(name, []).append(path)
+        else:
+            plain.append(source)
+    check_input_names(named, inputs)
+    others = [name for name in inputs if name not in named]
+    if len(others) == 1 and plain:
+        named[others[0]] = plain
+    elif len(others) == len(plain):
+        named |= {name: [source] for name, source in zip(others, plain, strict=True)}
+    elif not named:
+        return plain
+    elif plain:
+        raise DataError(f"say which input {plain[0]} is for, as INPUT={plain[0]}")
+    return {name: paths[0] if len(paths) == 1 else paths for name, paths in named.items()}

@@ -1,0 +1,1 @@
+"""Measuring models: cost, error, each layer's sensitivity, time."""

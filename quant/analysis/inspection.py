@@ -1,0 +1,131 @@
+"""What a model is made of: shapes, work, bytes and precision, layer by layer."""
+
+import json
+import math
+from collections.abc import Iterator, Mapping
+from dataclasses import asdict, dataclass
+from typing import Literal
+
+from ...runtime.graph import Graph
+from ...runtime.layer import Shape
+from ...runtime.layers.weighted import Quantizable
+from ...runtime.layers.wiring import Input, Split
+from ...runtime.net import Net
+from ..plan.decisions import is_int8
+from ..reports.columns import format_table
+from .costs import int8_share, multiply_adds
+
+# It goes up when a field of the JSON changes its meaning or goes away, not when one is added.
+VERSION = 1
+
+
+def int8_blobs(graph: Graph) -> set[str]:
+    """The blobs that hold int8 rather than floats."""
+    blobs: set[str] = set()
+    for layer in graph:
+        if isinstance(layer, Quantizable) or is_int8(layer):
+            gives_int8 = isinstance(layer, Quantizable) and layer.requantizes
+        elif layer.type_name in ("Quantize", "Requantize", "Dequantize"):
+            gives_int8 = layer.type_name != "Dequantize"
+        else:
+            gives_int8 = bool(blobs.intersection(layer.inputs))
+        if gives_int8:
+            blobs.update(layer.outputs)
+    return blobs
+
+
+@dataclass(frozen=True)
+class LayerFacts:
+    name: str
+    type: str
+    inputs: list[str]
+    # None where the shape depends on an input size that is not known, or on the data.
+    outputs: dict[str, Shape | None]
+    multiply_adds: int
+    # Of its weights in memory, where fp16 from the file has become float32.
+    bytes: int
+    precision: Literal["float", "int8"]
+    # It turns floats into int8 before its work, and its results into floats after it.
+    quantizes: bool
+    dequantizes: bool
+
+
+@dataclass(frozen=True)
+class Inspection:
+    inputs: dict[str, Shape | None]
+    outputs: dict[str, Shape | None]
+    multiply_adds: int
+    int8_share: float
+    layers: list[LayerFacts]
+
+    def to_json(self) -> str:
+        return json.dumps({"version": VERSION, **asdict(self)}, indent=2)
+
+    def __str__(self) -> str:
+        header = ("layer", "type", "output", "MACs", "bytes", "precision")
+        rows = [
+            (
+                layer.name,
+                layer.type,
+                ", ".join(map(_spell, layer.outputs.values())),
+                f"{layer.multiply_adds:,}" if layer.multiply_adds else "",
+                f"{layer.bytes:,}" if layer.bytes else "",
+                "float > " * layer.quantizes + layer.precision + " > float" * layer.dequantizes,
+            )
+            for layer in self.layers
+            if layer.type != Split.__name__
+        ]
+        return "\n".join([format_table(header, rows, "<<<>><"), "", *self._totals()])
+
+    def _totals(self) -> Iterator[str]:
+        for role, blobs in (("input", self.inputs), ("output", self.outputs)):
+            yield from (f"{role} {name}: {_spell(shape)}" for name, shape in blobs.items())
+        splits = sum(layer.type == Split.__name__ for layer in self.layers)
+        size = sum(layer.bytes for layer in self.layers)
+        work = f"{self.multiply_adds / 1e6:,.1f} M MACs, " * all(self.inputs.values())
+        yield (
+            f"{len(self.layers)} layers{f' ({splits} Splits are not listed)' * bool(splits)}, "
+            f"{work}{size / 1e6:.2f} MB of weights in memory"
+        )
+        if int8 := [layer for layer in self.layers if layer.precision == "int8"]:
+            share = f", {self.int8_share:.1%} of the MACs" * bool(self.multiply_adds)
+            yield (
+                f"int8: {sum(layer.type != Split.__name__ for layer in int8)} layers{share}; "
+                f"{sum(layer.quantizes for layer in int8)} transitions from float to int8, "
+                f"{sum(layer.dequantizes for layer in int8)} back"
+            )
+
+
+def inspect_graph(graph: Graph, input_shapes: Mapping[str, Shape] | None = None) -> Inspection:
+    """`input_shapes` are in ncnn's order, such as (c, h, w). They default to the model's own."""
+    stated = {x.outputs[0]: x.shape for x in graph if isinstance(x, Input) and x.shape}
+    shapes = Net(graph, threads=1).shapes(stated | dict(input_shapes or {}))
+    narrow = int8_blobs(graph)
+    layers = []
+    for layer in graph:
+        reads, gives = (bool(narrow.intersection(x)) for x in (layer.inputs, layer.outputs))
+        int8 = is_int8(layer) or reads or gives
+        layers.append(
+            LayerFacts(
+                layer.name,
+                layer.type_name,
+                list(layer.inputs),
+                {blob: shapes.get(blob) for blob in layer.outputs},
+                multiply_adds(layer, shapes),
+                sum(array.nbytes for array in layer.weights.values()),
+                "int8" if int8 else "float",
+                int8 and not reads,
+                int8 and not gives,
+            )
+        )
+    return Inspection(
+        {name: shapes.get(name) for name in graph.input_names},
+        {name: shapes.get(name) for name in graph.output_names},
+        sum(layer.multiply_adds for layer in layers),
+        int8_share(graph, shapes),
+        layers,
+    )
+
+
+def _spell(shape: Shape | None) -> str:
+    return "x".join(map(str, shape)) if shape and math.prod(shape) else "?"

@@ -1,0 +1,1 @@
+"""Each int8 layer's share of the error."""

@@ -1,0 +1,1 @@
+"""Samples and labels, from the forms in which users hold them."""

@@ -1,0 +1,263 @@
+"""Where one input of one sample comes from: an image, an array file, memory or zeros."""
+
+import math
+import shutil
+import tempfile
+import weakref
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import IO, Any, Protocol
+
+import numpy as np
+
+from ...runtime.errors import DataError
+from ...runtime.graph import Graph
+from ...runtime.images import UnreadableError
+from ...runtime.layer import Array, Shape
+from ...runtime.layers.wiring import Input
+from ...runtime.preprocess import Preprocessing, check_size
+
+# The rank of the blob that these layer types take, and the types that hand a rank on.
+_RANK_TAKEN = {
+    **dict.fromkeys(["Embed"], 1),
+    **dict.fromkeys(["Convolution1D", "ConvolutionDepthWise1D", "Deconvolution1D"], 2),
+    **dict.fromkeys(["Pooling1D", "RNN", "LSTM", "GRU", "MultiHeadAttention", "Gemm"], 2),
+    **dict.fromkeys(["Convolution", "ConvolutionDepthWise", "Deconvolution", "Pooling"], 3),
+    **dict.fromkeys(["Convolution3D", "ConvolutionDepthWise3D", "Deconvolution3D"], 4),
+    **dict.fromkeys(["Pooling3D"], 4),
+}
+_RANK_KEPT = {"BinaryOp", "UnaryOp", "Scale", "BatchNorm", "LayerNorm", "Padding", "Permute"}
+
+
+class Source(Protocol):
+    """One input's value in one sample."""
+
+    @property
+    def name(self) -> str: ...
+    @property
+    def path(self) -> Path | None: ...
+    def load(self) -> Array: ...
+
+
+@dataclass(frozen=True)
+class InputSpec:
+    """What is known about one input of a model."""
+
+    name: str
+    preprocessing: Preprocessing
+    # The Input layer's shape. It is only a hint, so arrays may have other sizes.
+    model_shape: Shape | None
+    rank: int | None
+
+    @classmethod
+    def of(cls, graph: Graph, name: str, preprocessing: Preprocessing) -> "InputSpec":
+        layer = graph.producer(name)
+        hint = layer.shape if isinstance(layer, Input) else None
+        shape = preprocessing.shape or hint
+        return cls(name, preprocessing, hint, len(shape) if shape else _rank_taken(graph, name))
+
+    @cached_property
+    def image_preprocessing(self) -> Preprocessing:
+        try:
+            return self.preprocessing.for_images(self.model_shape)
+        except DataError as error:
+            raise DataError(f"input {self.name}: {error}") from None
+
+    def batch_size(self, shape: Shape) -> int | None:
+        """How many samples an array of this shape stacks, or None if it has no batch axis."""
+        rank = self.rank or (3 if len(shape) < 5 else 4)
+        return shape[0] if len(shape) == rank + 1 else None
+
+    def conform(self, array: Array, name: str) -> Array:
+        """One sample's `array`, without a batch axis, as contiguous float32."""
+        if array.dtype.kind not in "fiub" or not array.size:
+            raise DataError(f"{name}: expected numbers, not {array.dtype} of shape {array.shape}")
+        wanted = (self.preprocessing.shape or ())[::-1]
+        fits = array.ndim == len(wanted) and all(
+            size <= 0 or size == actual for size, actual in zip(wanted, array.shape, strict=True)
+        )
+        if (wanted and not fits) or array.ndim > 4:
+            expected = f"{wanted}: the shape {list(wanted[::-1])} read backwards"
+            raise DataError(
+                f"{name}: its shape is {array.shape}, but input {self.name} takes "
+                + (expected if wanted else "at most 4 axes")
+            )
+        with np.errstate(over="ignore"):
+            return np.array(array, np.float32, order="C", ndmin=1)
+
+
+def _rank_taken(graph: Graph, blob: str) -> int | None:
+    pending, seen = [blob], set()
+    while pending:
+        for layer in graph.readers(pending.pop()):
+            if layer.type_name in _RANK_TAKEN:
+                return _RANK_TAKEN[layer.type_name]
+            if layer.type_name in _RANK_KEPT and layer not in seen:
+                seen.add(layer)
+                pending += layer.outputs
+    return None
+
+
+@dataclass(frozen=True)
+class ImageFile:
+    path: Path
+    preprocessing: Preprocessing
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def load(self) -> Array:
+        return self.preprocessing.load(self.path)
+
+
+@dataclass(frozen=True)
+class ArrayFile:
+    """A .npy, or the `member` of a .npz, or one `row` of either."""
+
+    name: str
+    path: Path
+    spec: InputSpec
+    member: str | None = None
+    row: int | None = None
+
+    def load(self) -> Array:
+        with reading_arrays(self.path):
+            if self.member is None:
+                array = np.lib.format.open_memmap(self.path, mode="r")
+            else:
+                with np.load(self.path) as archive:
+                    array = archive[self.member]
+        return self.spec.conform(array if self.row is None else array[self.row], self.name)
+
+
+@dataclass(frozen=True)
+class InMemory:
+    name: str
+    array: Array
+    spec: InputSpec
+    path: Path | None = None
+
+    def load(self) -> Array:
+        return self.spec.conform(self.array, self.name)
+
+
+@dataclass(frozen=True)
+class Spooled:
+    """An array that could be had only once, kept on disk so that memory stays flat."""
+
+    name: str
+    file: Path
+    spec: InputSpec
+    # Keeps the folder for as long as any sample needs it.
+    spool: "Spool"
+    path: Path | None = None
+
+    def load(self) -> Array:
+        return np.load(self.file)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Another machine cannot see this one's temporary folder.
+        return InMemory, (self.name, self.load(), self.spec, self.path)
+
+
+class Spool:
+    def __init__(self) -> None:
+        self.count = 0
+
+    @cached_property
+    def folder(self) -> Path:
+        folder = Path(tempfile.mkdtemp(prefix="ncnnq-"))
+        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
+        return folder
+
+    def keep(self, source: InMemory) -> Spooled:
+        self.count += 1
+        file = self.folder / f"{self.count}.npy"
+        np.save(file, source.load())
+        return Spooled(source.name, file, source.spec, self, source.path)
+
+
+@dataclass(frozen=True)
+class Zeros:
+    shape: Shape
+    name: str = "zeros"
+    path: None = None
+
+    @classmethod
+    def of(cls, spec: InputSpec) -> "Zeros":
+        given = spec.preprocessing.shape
+        shape = given[::-1] if given else spec.model_shape
+        if not shape or min(shape) <= 0:
+            raise DataError(f"input {spec.name}: zeros need a shape, and the model states none")
+        check_size(shape)
+        return cls(shape)
+
+    def load(self) -> Array:
+        return np.zeros(self.shape, np.float32)
+
+
+@dataclass(frozen=True)
+class Broken:
+    """A file that failed when it was opened. It holds its place, so that pairs stay aligned."""
+
+    path: Path
+    fault: str
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
+
+    def load(self) -> Array:
+        raise UnreadableError(self.fault)
+
+
+@contextmanager
+def reading_arrays(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise UnreadableError(f"{path}: cannot read it: {error.strerror or error}") from None
+    # NumPy, its header parser and zipfile report damage by many exception types.
+    except Exception as error:
+        raise UnreadableError(f"{path}: not a readable array of numbers: {error}") from None
+
+
+def array_shapes(path: Path) -> dict[str | None, Shape]:
+    """The shape of each member of a .npz, or under None that of a .npy, from the headers alone."""
+    with reading_arrays(path):
+        if path.suffix.lower() != ".npz":
+            return {None: np.lib.format.open_memmap(path, mode="r").shape}
+        shapes: dict[str | None, Shape] = {}
+        with zipfile.ZipFile(path) as archive:
+            for member in archive.namelist():
+                with archive.open(member) as file:
+                    shapes[member.removesuffix(".npy")] = _read_header(file)[0]
+        return shapes
+
+
+def archive_rows(path: Path, member: str) -> Iterator[Array]:
+    """The rows of a stacked member of a .npz, which cannot be mapped into memory."""
+    with (
+        reading_arrays(path),
+        zipfile.ZipFile(path) as archive,
+        archive.open(f"{member}.npy") as file,
+    ):
+        shape, fortran_order, dtype = _read_header(file)
+        if not fortran_order:
+            size = math.prod(shape[1:]) * dtype.itemsize
+            for _ in range(shape[0]):
+                yield np.frombuffer(file.read(size), dtype).reshape(shape[1:])
+            return
+        file.seek(0)
+        yield from np.lib.format.read_array(file)
+
+
+def _read_header(file: IO[bytes]) -> tuple[Shape, bool, np.dtype[Any]]:
+    if np.lib.format.read_magic(file) == (1, 0):
+        return np.lib.format.read_array_header_1_0(file)
+    return np.lib.format.read_array_header_2_0(file)

@@ -1,0 +1,1 @@
+"""Working through samples on threads, or on a Dask cluster."""

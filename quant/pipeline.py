@@ -1,0 +1,198 @@
+"""From a float model and samples to a checked int8 model."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+from ..runtime.errors import DataError, choose
+from ..runtime.files import StrPath, check_outputs, write_atomically
+from ..runtime.formats.imported import Imported
+from ..runtime.formats.load import import_model, model_files
+from ..runtime.graph import Graph
+from ..runtime.layers.products import SelfScaling
+from ..runtime.net import Model, Net, as_graph
+from .analysis import costs
+from .analysis.metrics import decibels
+from .auto.check import Score, as_on_phones, score_models
+from .auto.search import Job
+from .auto.selection import Entry, hold_contest, repeatable_blas, start_job
+from .auto.techniques import ALL, Technique
+from .calibration.collect import first_shapes
+from .calibration.methods import METHODS
+from .data.samples import Data, Preprocess, Samples, open_samples
+from .data.split import hold_back
+from .optimize import optimize
+from .parallel.mapping import Progress
+from .plan.decisions import (
+    FloatLayer,
+    Plan,
+    check_float,
+    has_int8_form,
+    matching_layers,
+    with_unique_names,
+)
+from .plan.imported_scales import stored_decisions
+from .record import Record, record_path
+from .techniques.mixed_precision import POOR
+
+_FP16_SAMPLES = 4
+# fp16 flips some roundings, which can move the score of a few samples by several dB. A greater
+# loss, to a score that is no longer good, means overflow or underflow.
+_FP16_RUIN_DB, _FP16_GOOD_DB = 10.0, 25.0
+
+
+@dataclass(frozen=True)
+class Quantized:
+    """An int8 model, as read back from the bytes of its files, and how it came about."""
+
+    graph: Graph
+    plan: Plan
+    record: Record
+    held_back: Samples
+    param: bytes
+    weights: bytes
+
+    def files(self, param: StrPath) -> dict[Path, bytes]:
+        contents = (self.param, self.weights, self.record.to_json().encode())
+        return dict(zip(output_files(param), contents, strict=True))
+
+    def save(self, param: StrPath) -> None:
+        """Write the .param, and the .bin and the record beside it: all three or none."""
+        write_atomically(self.files(param))
+
+
+def output_files(param: StrPath) -> list[Path]:
+    path = Path(param)
+    if path.suffix.lower() != ".param" or path.name.lower().endswith(".pnnx.param"):
+        raise DataError(f"{param}: the output must be named like model.int8.param")
+    return [path, path.with_suffix(".bin"), record_path(path)]
+
+
+def quantize(
+    model: Model | Imported,
+    data: Data,
+    preprocessing: Preprocess = None,
+    *,
+    output: StrPath | None = None,
+    method: str = "auto",
+    keep_float: Iterable[str] = (),
+    keep_blobs: Iterable[str] = (),
+    all_int8: bool = False,
+    int8_share: float | None = None,
+    threads: int | None = None,
+    skip_bad: bool = False,
+    progress: Progress | None = None,
+    without: Iterable[str] = (),
+) -> Quantized:
+    """Quantize `model` for stock ncnn, and write it if `output` names a .param.
+
+    `keep_float` holds patterns of layer names or types. `keep_blobs` names inner blobs that keep
+    their names and values. With `int8_share`, layers are left float until only that share of the
+    multiply-adds is int8; by default, only while that pays. `without` switches off `Technique`s.
+    """
+    method = choose("the method", method, METHODS)
+    techniques = ALL - {Technique(choose("a technique", x, ALL)) for x in _texts(without)}
+    if int8_share is not None and (all_int8 or method != "auto" or not 0 <= int8_share <= 1):
+        raise DataError("the int8 share is 0 to 1, for the method auto, and not with all-int8")
+    if all_int8:
+        techniques -= {Technique.MIXED_PRECISION}
+    source, source_files = _open(model)
+    check_float(source.graph)
+    samples = open_samples(data, source.graph, preprocessing, skip_bad=skip_bad, threads=threads)
+    if output is not None:
+        check_outputs(output_files(output), [*source_files, *samples.files])
+    fitted, held_back = hold_back(samples.canonical())
+    original, kept = with_unique_names(source.graph), _texts(keep_blobs)
+    for blob in kept:
+        original.producer(blob)
+    floats = matching_layers(filter(has_int8_form, original), _texts(keep_float))
+    input_shapes = first_shapes(fitted)
+    with repeatable_blas():
+        graph = optimize(original, kept, input_shapes)
+        settled = stored_decisions(original, graph, source.scales)
+        names = {layer.name for layer in filter(has_int8_form, graph)}
+        settled |= {name: FloatLayer("kept float on request") for name in floats if name in names}
+        job = start_job(graph, fitted, kept, threads, progress)
+        job = replace(job, settled=settled, int8_share=int8_share, techniques=techniques)
+        entries, scores = hold_contest(job, method, graph, held_back)
+        chosen, fp16_check = _best_on_phones(job, entries, scores, held_back)
+    entry = entries[chosen]
+    shapes = Net(entry.graph).shapes(input_shapes)
+    record = Record(
+        preprocessing=samples.preprocessing,
+        method=method,
+        chosen=chosen,
+        fitted_samples=len(fitted),
+        held_back_samples=len(held_back),
+        output_sqnr_db=scores[chosen].blob_db,
+        score_db={name: score.judged_db for name, score in scores.items()},
+        fp16_check_db=fp16_check,
+        int8_share=round(costs.int8_share(entry.graph, shapes), 4),
+        int8_layers=len(entry.plan.int8_layers),
+        float_bytes=sum(array.nbytes for x in original for array in x.weights.values()),
+        bin_bytes=len(entry.files[1]),
+        float_layers=entry.plan.float_reasons,
+        added_layers=[
+            x.name for x in entry.graph if x.weights and not graph.has_blob(x.outputs[0])
+        ],
+    )
+    record = replace(record, notes=[*source.notes, *_notes(record, entry.graph, len(samples))])
+    result = Quantized(entry.graph, entry.plan, record, held_back, *entry.files)
+    if output is not None:
+        result.save(output)
+    return result
+
+
+def _texts(values: Iterable[str]) -> list[str]:
+    return [values] if isinstance(values, str) else list(values)
+
+
+def _open(model: Model | Imported) -> tuple[Imported, list[Path]]:
+    if isinstance(model, Imported):
+        return model, []
+    if isinstance(model, Graph | Net):
+        return Imported(as_graph(model)), []
+    return import_model(model), model_files(model)
+
+
+def _best_on_phones(
+    job: Job, entries: Mapping[str, Entry], scores: Mapping[str, Score], held_back: Samples
+) -> tuple[str, dict[str, float]]:
+    """The best entry, unless fp16 ruins it and not another; and its scores in both forms."""
+
+    def check(name: str) -> dict[str, float]:
+        models = {"fp32": entries[name].graph, "fp16": as_on_phones(entries[name].graph)}
+        few = held_back[:_FP16_SAMPLES]
+        found = score_models(job.graph, models, job.scorer, few, [], job.threads)
+        return {form: score.judged_db for form, score in found.items()}
+
+    best, *others = scores
+    result = check(best)
+    for name in others:
+        if _fp16_ruins(result) and (other := check(name))["fp16"] > result["fp16"] + _FP16_RUIN_DB:
+            best, result = name, other
+    return best, result
+
+
+def _fp16_ruins(check: Mapping[str, float]) -> bool:
+    return check["fp16"] < min(check["fp32"] - _FP16_RUIN_DB, _FP16_GOOD_DB)
+
+
+def _notes(record: Record, graph: Graph, sample_count: int) -> list[str]:
+    notes = []
+    if sample_count == 1:
+        notes.append("The one sample served for fitting and for checking, so the check flatters.")
+    if record.score_db[record.chosen] < decibels(1, POOR):
+        notes.append(
+            "The error is large. Check the preprocessing and that the samples are like the real "
+            "inputs, or allow more float layers with --int8-share."
+        )
+    if _fp16_ruins(record.fp16_check_db):
+        notes.append(
+            "This model's values do not fit in fp16. On ARM, set net.opt.use_fp16_storage, "
+            "use_fp16_packed and use_fp16_arithmetic to false."
+        )
+    if types := sorted({x.type_name for x in graph if isinstance(x, SelfScaling) and x.is_int8}):
+        options = " ".join(f"--keep-float {name}" for name in types)
+        notes.append(f"Older ncnn builds cannot load int8 {', '.join(types)}. For them: {options}")
+    return notes

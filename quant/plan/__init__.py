@@ -1,0 +1,1 @@
+"""Each layer's scales, or the reason that it stays float."""

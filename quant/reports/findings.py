@@ -1,0 +1,165 @@
+"""What a comparison found, as data."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from ...runtime.errors import DataError, suggestion
+from ...runtime.preprocess import Preprocessing
+from ..tasks.base import Panel
+from ..tasks.metrics import Metric, Notice, Verdict
+
+# It goes up when a field of the JSON changes its meaning or goes away, not when one is added.
+VERSION = 1
+
+
+class ModelFacts(NamedTuple):
+    name: str
+    # Of the model's files, or else of its weights in memory.
+    bytes: int
+    # The median time for one sample.
+    milliseconds: float
+    int8_layers: int
+    # The share of the multiply-adds that run in int8, from 0 to 1.
+    int8_share: float
+
+
+class OutputError(NamedTuple):
+    name: str
+    cosine: float
+    sqnr_db: float
+    max_error: float
+
+
+class Example(NamedTuple):
+    """One of the samples that the int8 model does worst on."""
+
+    position: int
+    name: str
+    sqnr_db: float
+    note: str
+
+
+class LayerError(NamedTuple):
+    """One int8 layer. The ratios are None where the float model has no blob to hold it against."""
+
+    name: str
+    type: str
+    # What `quantize --keep-float` calls it.
+    float_name: str | None
+    multiply_adds: int
+    # At its output: given the float model's input, and within the whole int8 model.
+    own_sqnr_db: float | None
+    accumulated_sqnr_db: float | None
+    # At the model's outputs, when this layer alone is int8; and its share of all layers' noise.
+    effect_sqnr_db: float | None
+    blame: float
+    # Its input, as the int8 model has it. A layer that scales at run time has no threshold.
+    threshold: float | None
+    peak: float
+    clipped: float
+    # Counts of the non-zero |x| in equal bins from 0 to `peak`.
+    histogram: list[int]
+
+
+class LayerAnalysis(NamedTuple):
+    samples: int
+    # Whether the int8 model's inner blobs are scaled or shifted against the float model's.
+    rescaled: bool
+    # Whether its weights are further from the float model's than rounding explains.
+    other_weights: bool
+    # In running order.
+    layers: list[LayerError]
+    # The worst first, with the gain that is expected and the share of multiply-adds that it costs.
+    keep_float: list[str]
+    keep_float_arguments: str
+    expected_gain_db: float
+    keep_float_share: float
+
+    @property
+    def ranked(self) -> list[LayerError]:
+        return sorted(self.layers, key=lambda layer: -layer.blame)
+
+
+@dataclass(frozen=True, repr=False)
+class Findings:
+    verdict: Verdict
+    warnings: list[Notice]
+    task: str
+    # How the outputs were read, such as the layout of a detector's.
+    task_details: str
+    engine: str
+    samples: int
+    preprocessing: dict[str, Preprocessing]
+    float_model: ModelFacts
+    int8_model: ModelFacts
+    figures: list[Metric]
+    outputs: list[OutputError]
+    worst: list[Example]
+    analysis: LayerAnalysis | None
+    # Runs both models on the sample at a position, and draws their results.
+    draw: Callable[[int], list[Panel]] = field(compare=False)
+    # The least value that each of some metrics must have.
+    limits: Mapping[str, float] = field(default_factory=dict)
+
+    @property
+    def metrics(self) -> dict[str, float | None]:
+        return {figure.name: figure.value for figure in self.figures}
+
+    @property
+    def failures(self) -> list[str]:
+        """A line for each metric that is under its limit, or undefined."""
+        return [
+            f"{figure.name} is {figure.text}, but must be at least {figure.spell(limit)}"
+            for figure in self.figures
+            if (limit := self.limits.get(figure.name)) is not None
+            and (figure.value is None or figure.value < limit)
+        ]
+
+    def to_dict(self) -> dict[str, Any]:
+        content = {
+            "version": VERSION,
+            "verdict": self.verdict,
+            "warnings": self.warnings,
+            "failures": self.failures,
+            "task": self.task,
+            "task_details": self.task_details,
+            "engine": self.engine,
+            "samples": self.samples,
+            "preprocessing": {name: x.to_dict() for name, x in self.preprocessing.items()},
+            "float_model": self.float_model,
+            "int8_model": self.int8_model,
+            "metrics": self.metrics,
+            "intervals": {x.name: x.interval for x in self.figures if x.interval},
+            "outputs": self.outputs,
+            "worst": self.worst,
+            "analysis": self.analysis,
+        }
+        return _plain(content)
+
+    def to_json(self) -> str:
+        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+
+
+def check_limits(limits: Mapping[str, float], figures: list[Metric]) -> None:
+    """Refuse a limit that could never be tested. More of a count is not better, so none has one."""
+    names = [figure.name for figure in figures if figure.unit != "count"]
+    for name, limit in limits.items():
+        if name not in names:
+            raise DataError(
+                f"there is no metric {name} to fail under{suggestion(name, names)}. "
+                f"With this task and these labels there are: {', '.join(names)}"
+            )
+        if not math.isfinite(limit):
+            raise DataError(f"the limit of {name} must be a finite number, not {limit}")
+
+
+def _plain(value: Any) -> Any:
+    """Named tuples as dicts, and other tuples as lists."""
+    if hasattr(value, "_asdict"):
+        value = value._asdict()
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -1,0 +1,75 @@
+"""A comparison as text for a terminal."""
+
+from ..tasks.metrics import Metric
+from .columns import format_table
+from .findings import Findings, LayerAnalysis
+
+_MOST_LAYERS = 10
+
+
+def summarize(result: Findings) -> str:
+    details = f" ({result.task_details})" if result.task_details else ""
+    models = [
+        (
+            role,
+            facts.name,
+            f"{facts.bytes / 1e6:.2f} MB",
+            f"{facts.milliseconds:.2f} ms",
+            f"{facts.int8_layers} layers, {facts.int8_share:.1%} of MACs" * bool(facts.int8_layers),
+        )
+        for role, facts in (("float", result.float_model), ("int8", result.int8_model))
+    ]
+    outputs = [
+        (x.name, f"{x.cosine:.5f}", f"{x.sqnr_db:.2f} dB", f"{x.max_error:.4g}")
+        for x in result.outputs
+    ]
+    blocks = [
+        f"{result.samples} samples, task {result.task}{details}, engine {result.engine}",
+        format_table(("model", "", "size", "time", "int8"), models, "<<>><"),
+        format_table(("output", "cosine", "SQNR", "max error"), outputs, "<>>>"),
+        _metrics(result.figures),
+        *(_layers(result.analysis) if result.analysis and result.analysis.layers else []),
+        *(f"warning [{notice.name}]: {notice.message}" for notice in result.warnings),
+        f"verdict: {result.verdict.grade}. {result.verdict.reason}",
+    ]
+    return "\n\n".join(blocks)
+
+
+def _metrics(figures: list[Metric]) -> str:
+    intervals = "95% interval" * any(figure.interval for figure in figures)
+    rows = [(x.name, x.text, x.interval_text, x.title) for x in figures]
+    return format_table(("metric", "value", intervals, ""), rows, "<>><")
+
+
+def spell_db(value: float | None) -> str:
+    return "n/a" if value is None else f"{value:.1f}"
+
+
+def keep_float_advice(analysis: LayerAnalysis) -> str:
+    return (
+        f"Keeping {len(analysis.keep_float)} layer(s) float should gain about "
+        f"{analysis.expected_gain_db:.1f} dB, and moves {analysis.keep_float_share:.1%} of the "
+        "MACs out of int8."
+    )
+
+
+def _layers(analysis: LayerAnalysis) -> list[str]:
+    rows = [
+        (
+            layer.name,
+            layer.type,
+            f"{layer.blame:.1%}",
+            *map(spell_db, (layer.effect_sqnr_db, layer.own_sqnr_db, layer.accumulated_sqnr_db)),
+            f"{layer.clipped:.2%}",
+        )
+        for layer in analysis.ranked[:_MOST_LAYERS]
+    ]
+    title = f"worst {len(rows)} of {len(analysis.layers)} int8 layers"
+    header = (title, "type", "blame", "effect dB", "own dB", "accumulated dB", "clipped")
+    blocks = [format_table(header, rows, "<<>>>>>")]
+    if analysis.keep_float:
+        blocks.append(
+            f"{keep_float_advice(analysis)} Add to `ncnnq quantize`:\n"
+            f"  {analysis.keep_float_arguments}"
+        )
+    return blocks

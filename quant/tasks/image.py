@@ -1,0 +1,109 @@
+"""Models that turn one image into another: PSNR."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+
+import numpy as np
+from PIL.Image import Image
+
+from ...runtime.layer import Array
+from ...runtime.preprocess import Preprocessing
+from ..analysis.metrics import decibels
+from .base import (
+    Counts,
+    Finding,
+    Outputs,
+    Panel,
+    Setup,
+    Size,
+    Task,
+    change_verdict,
+    first_output,
+    graded,
+    paired_values,
+)
+from .metrics import Metric, Verdict
+from .pictures import difference_picture, planes_picture
+from .segmentation import covers_input, is_map, label_images
+
+# A difference of this share of the range is drawn at full strength.
+_PLAIN_DIFFERENCE = 0.1
+
+
+def _is_image(array: Array) -> bool:
+    return is_map(array) and array.ndim == 3 and len(array) in (1, 3, 4)
+
+
+class ImageToImage(Task):
+    name = "image"
+
+    def __init__(self, setup: Setup) -> None:
+        super().__init__(setup)
+        fits = map(_is_image, setup.outputs.values())
+        self.output = first_output(setup, fits, "an output of 1, 3 or 4 planes")
+        planes = setup.outputs[self.output]
+        self.black, self.white = _pixel_range(planes)
+        self.details = f"pixels from {self.black:.4g} to {self.white:.4g} in {self.output}"
+        given = next(iter(setup.samples.preprocessing.values()), Preprocessing())
+        pixel = given.pixel if given.channels == len(planes) else None
+        # What is done to a target, to line it up with the output.
+        self.settings = replace(given, mean=(), norm=(1 / 255,), pixel=pixel, stride=0)
+        self.truth = None if setup.labels is None else label_images(setup)
+
+    @classmethod
+    def suits(cls, setup: Setup) -> bool:
+        first, *others = setup.outputs.values()
+        return not others and _is_image(first) and covers_input(first, setup.size)
+
+    def _pixels(self, outputs: Outputs) -> Array:
+        """From 0 to 1, cut off as a saved image would be."""
+        return ((outputs[self.output] - self.black) / (self.white - self.black)).clip(0, 1)
+
+    def observe(self, position: int, size: Size, expected: Outputs, actual: Outputs) -> Finding:
+        before, after = self._pixels(expected), self._pixels(actual)
+        psnr = _psnr(before, after)
+        counts: Counts = {"psnr": [psnr]}
+        if self.truth:
+            target = replace(self.settings, shape=before.shape[::-1]).load(self.truth[position])
+            counts["targets"] = [(_psnr(target, before), _psnr(target, after))]
+        return Finding(counts, -psnr, f"PSNR {psnr:.1f} dB")
+
+    def metrics(self, counts: Counts) -> list[Metric]:
+        figures = [
+            Metric("psnr_db", "mean PSNR against float", float(np.mean(counts["psnr"])), "dB"),
+            Metric("psnr_min_db", "lowest PSNR against float", min(counts["psnr"]), "dB"),
+        ]
+        if self.truth:
+            before, after = np.mean(counts["targets"], axis=0).tolist()
+            return [*paired_values("psnr", "PSNR against targets", before, after, "dB"), *figures]
+        return figures
+
+    def verdict(self, metrics: Mapping[str, Metric]) -> Verdict:
+        verdict = graded(metrics["psnr_db"], 35, 28, "Against float's images, the PSNR is {}.")
+        return change_verdict(metrics, "psnr", "PSNR", verdict, good=-0.3, fair=-1)
+
+    def draw(
+        self, picture: Image | None, size: Size, expected: Outputs, actual: Outputs
+    ) -> list[Panel]:
+        before, after = self._pixels(expected), self._pixels(actual)
+        difference = np.abs(after - before).max(axis=0) / _PLAIN_DIFFERENCE
+        return [
+            Panel("input", picture),
+            Panel("float", planes_picture(before, self.settings.pixel)),
+            Panel("int8", planes_picture(after, self.settings.pixel)),
+            Panel("difference", difference_picture(difference)),
+        ]
+
+
+def _pixel_range(planes: Array) -> tuple[float, float]:
+    """The usual range that the values fit, give or take an overshoot; or else their own."""
+    low, high = np.percentile(planes, [1, 99]).tolist()
+    for black, white in ((0, 1), (-1, 1), (0, 255)):
+        margin = (white - black) / 4
+        if black - margin <= low and high <= white + margin and (white == 1 or high > 16):
+            return black, white
+    return float(planes.min()), max(float(planes.max()), float(planes.min()) + 1)
+
+
+def _psnr(expected: Array, actual: Array) -> float:
+    return decibels(1, float(np.square(actual - expected).mean()))

@@ -1,0 +1,25 @@
+"""ncnn's releases, which are named by their dates."""
+
+import re
+
+from ..errors import DataError
+
+# The oldest release in which ncnnq's files are tested, and the newest.
+OLDEST_RELEASE = 20230816
+NEWEST_RELEASE = 20261020
+# By default a file needs nothing newer than this, unless its source model does.
+DEFAULT_RELEASE = 20241226
+
+
+def parse_release(text: str | int | None) -> int:
+    """From 20240820, the wheel's 1.0.20240820, or `latest`."""
+    if text is None:
+        return DEFAULT_RELEASE
+    if text == "latest":
+        return NEWEST_RELEASE
+    match = re.fullmatch(r"(?:1\.0\.)?(20\d\d(?:0[1-9]|1[0-2])[0-3]\d)", str(text).strip())
+    if not match:
+        raise DataError(f"an ncnn release is a date such as {DEFAULT_RELEASE}, or latest: {text!r}")
+    if int(match[1]) < OLDEST_RELEASE:
+        raise DataError(f"the oldest ncnn that ncnnq writes for is {OLDEST_RELEASE}, not {text}")
+    return int(match[1])

@@ -1,0 +1,1 @@
+"""The ways to run a graph: compiled, by the NumPy references, or in stock ncnn."""

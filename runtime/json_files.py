@@ -1,0 +1,23 @@
+"""The one way to read and write JSON: with msgspec, which checks each field's type."""
+
+from typing import TypeVar
+
+import msgspec
+
+from .errors import DataError
+from .files import StrPath, read_bytes
+
+Content = TypeVar("Content")
+
+
+def to_json(content: object) -> str:
+    """Dataclasses become objects, and NaN and infinity become null."""
+    return msgspec.json.format(msgspec.json.encode(content)).decode()
+
+
+def read_json(path: StrPath, kind: type[Content], what: str) -> Content:
+    """The file as a `kind`, such as a dataclass. Keys that it does not have are passed over."""
+    try:
+        return msgspec.json.decode(read_bytes(path).decode("utf-8-sig"), type=kind)
+    except (DataError, ValueError, RecursionError, msgspec.DecodeError) as error:
+        raise DataError(f"{path}: cannot use this {what}: {error}") from None
