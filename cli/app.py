@@ -1,13 +1,14 @@
 """What every command shares: option groups, plugins, progress bars and clean failures."""
 
-import dataclasses
-import functools
 import importlib.util
 import inspect
 import io
+import os
+import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import fields, is_dataclass
 from pathlib import Path
 from traceback import extract_tb
 from typing import TYPE_CHECKING, Annotated, Any, NoReturn
@@ -15,17 +16,26 @@ from typing import TYPE_CHECKING, Annotated, Any, NoReturn
 import typer
 
 from ..runtime.errors import DataError, NcnnqError
+from ..runtime.files import KILL_SIGNALS, handling_signals
 
 if TYPE_CHECKING:
     from ..quant.parallel.mapping import Progress
 
 Command = Callable[..., None]
 
-_INTERRUPTED = 130
-_Plugins = Annotated[
-    list[Path] | None,
-    typer.Option(metavar="FILE.py", help="Run this Python file first, to register custom layers."),
-]
+# A shell reports a program that a signal ended by this plus the signal's number.
+_SIGNAL_STATUS = 128
+_PLUGIN = inspect.Parameter(
+    "plugin",
+    inspect.Parameter.KEYWORD_ONLY,
+    default=None,
+    annotation=Annotated[
+        list[Path] | None,
+        typer.Option(
+            metavar="FILE.py", help="Run this Python file first, to register custom layers."
+        ),
+    ],
+)
 
 
 def new_app(**settings: Any) -> typer.Typer:
@@ -52,41 +62,40 @@ def add_command(app: typer.Typer, function: Command) -> None:
     A parameter whose type is a dataclass stands for that class's fields, so that several commands
     can share a group of options. The function is given the filled dataclass.
     """
-    parameters = _parameters(function)
-    groups: dict[str, Any] = {
-        p.name: p.annotation for p in parameters if dataclasses.is_dataclass(p.annotation)
-    }
+    own = _parameters(function)
+    groups: dict[str, Any] = {p.name: p.annotation for p in own if is_dataclass(p.annotation)}
+    options = [p for p in own if p.name not in groups]
+    for group in groups.values():
+        options += _parameters(group)
 
-    @functools.wraps(function)
-    def command(plugin: list[Path] | None = None, **values: Any) -> None:
-        if isinstance(sys.stdout, io.TextIOWrapper):
-            # A Windows pipe cannot encode every name of a file, a layer or a class.
-            sys.stdout.reconfigure(errors="backslashreplace")
-        with _reported_failures():
+    def command(plugin: list[Path] | None, **values: Any) -> None:
+        _prepare_streams()
+        for name, group in groups.items():
+            values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
+        # As an exception, `kill` lets temporary files be removed.
+        with handling_signals(KILL_SIGNALS, _exit_on_signal), _reported_failures():
             for path in plugin or ():
                 load_plugin(path)
-            filled = {
-                name: group(**{field.name: values.pop(field.name) for field in _parameters(group)})
-                for name, group in groups.items()
-            }
-            function(**values, **filled)
+            function(**values)
 
-    flat = [
-        *(p for p in parameters if p.name not in groups),
-        *(p for group in groups.values() for p in _parameters(group)),
-        inspect.Parameter(
-            "plugin", inspect.Parameter.KEYWORD_ONLY, default=None, annotation=_Plugins
-        ),
-    ]
-    # typer reads these two to learn the options.
-    vars(command)["__signature__"] = inspect.Signature(flat)
-    command.__annotations__ = {p.name: p.annotation for p in flat}
-    app.command(no_args_is_help=True)(command)
+    # typer has no groups of options: it reads one flat signature, which PEP 362 lets us state.
+    command.__signature__ = inspect.Signature([*options, _PLUGIN])  # type: ignore[attr-defined]
+    app.command(function.__name__, help=function.__doc__, no_args_is_help=True)(command)
 
 
 def _parameters(function: Any) -> list[inspect.Parameter]:
     parameters = inspect.signature(function, eval_str=True).parameters.values()
     return [p.replace(kind=inspect.Parameter.KEYWORD_ONLY) for p in parameters]
+
+
+def _prepare_streams() -> None:
+    # A service or pythonw starts a program without them.
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:
+            setattr(sys, name, Path(os.devnull).open("w", encoding="utf-8"))  # noqa: SIM115
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        # A Windows pipe cannot encode every name of a file, a layer or a class.
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 @contextmanager
@@ -104,7 +113,11 @@ def _reported_failures() -> Iterator[None]:
     except MemoryError:
         _fail("error: out of memory. Try fewer threads or a smaller shape.")
     except KeyboardInterrupt:
-        _fail("interrupted", _INTERRUPTED)
+        _fail("interrupted", _SIGNAL_STATUS + signal.SIGINT)
+
+
+def _exit_on_signal(number: int) -> NoReturn:
+    sys.exit(_SIGNAL_STATUS + number)
 
 
 def _fail(message: str, status: int = 1) -> NoReturn:
@@ -126,21 +139,20 @@ def load_plugin(path: Path) -> None:
     try:
         spec.loader.exec_module(module)
     except Exception as error:
-        lines = [
-            f":{f.lineno}" for f in extract_tb(error.__traceback__) if f.filename == spec.origin
-        ]
-        place = f"{path}{lines[-1] if lines else ''}"
+        lines = [f.lineno for f in extract_tb(error.__traceback__) if f.filename == spec.origin]
+        place = f"{path}:{lines[-1]}" if lines else path
         raise DataError(f"{place}: the plugin failed: {type(error).__name__}: {error}") from None
 
 
 @contextmanager
 def progress_bars() -> Iterator["Progress"]:
-    """A `progress(stage, done, total)` callback that draws a bar for each stage on stderr."""
+    """A `progress(stage, done, total)` callback that draws a bar for each stage, on a terminal."""
+    if not sys.stderr.isatty():
+        yield lambda stage, done, total: None
+        return
     from tqdm import tqdm
 
     bars: dict[str, tqdm[NoReturn]] = {}
-    # A log file gets a line now and then rather than ten a second.
-    interval = 0.1 if sys.stderr.isatty() else 10
 
     def close() -> None:
         while bars:
@@ -149,7 +161,7 @@ def progress_bars() -> Iterator["Progress"]:
     def progress(stage: str, done: int, total: int) -> None:
         if stage not in bars or done < bars[stage].n:
             close()
-            bars[stage] = tqdm(desc=stage, total=total, unit="", mininterval=interval)
+            bars[stage] = tqdm(desc=stage, total=total, unit="", leave=False)
         bars[stage].total = total
         bars[stage].update(done - bars[stage].n)
 

@@ -5,7 +5,7 @@ from typing import TypeVar
 import msgspec
 
 from .errors import DataError
-from .files import StrPath, read_bytes
+from .files import StrPath, read_text
 
 Content = TypeVar("Content")
 
@@ -17,7 +17,8 @@ def to_json(content: object) -> str:
 
 def read_json(path: StrPath, kind: type[Content], what: str) -> Content:
     """The file as a `kind`, such as a dataclass. Keys that it does not have are passed over."""
+    text = read_text(path, what)
     try:
-        return msgspec.json.decode(read_bytes(path).decode("utf-8-sig"), type=kind)
+        return msgspec.json.decode(text, type=kind)
     except (DataError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise DataError(f"{path}: cannot use this {what}: {error}") from None

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .errors import DataError, ModelError, NcnnqError
-from .files import Source, StrPath
+from .files import Readable, StrPath
 from .formats import load_graph
 from .formats.param import read_param
 from .formats.weights import read_weights
@@ -59,12 +59,12 @@ class Net:
         """Open a .param with its .bin beside it, an .onnx, or a .pnnx.param."""
         return cls(load_graph(path), threads)
 
-    def load_param(self, source: Source) -> int:
+    def load_param(self, source: Readable) -> int:
         """Read a .param from a path, bytes or a file object. It returns 0, as ncnn does."""
         self._adopt(read_param(source))
         return 0
 
-    def load_model(self, source: Source) -> int:
+    def load_model(self, source: Readable) -> int:
         """Read the .bin that belongs to the loaded .param."""
         if not self.graph:
             raise ModelError("call load_param before load_model")

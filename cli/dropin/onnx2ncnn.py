@@ -13,7 +13,7 @@ from ...quant.plan.safety import safe_plan
 from ...runtime.files import check_outputs
 from ...runtime.formats import write_ncnn
 from ..app import make_app, note
-from ..options.inputs import PARSERS
+from ..options.inputs import parse_shapes
 from .arguments import check_suffixes
 from .ncnn2int8 import summary
 
@@ -47,8 +47,7 @@ def onnx2ncnn(
     out_bin = out_bin or out_param.with_suffix(".bin")
     check_suffixes({"OUT_PARAM": out_param, "OUT_BIN": out_bin})
     check_outputs([out_param, out_bin], onnx_files(model))
-    parts = (text.rpartition("=") for text in shape or ())
-    shapes = {name: PARSERS["shape"]("shape", value)[::-1] for name, _, value in parts}
+    shapes = parse_shapes(shape)
     names = [name.strip() for text in outputs or () for name in text.split(",")]
     imported = read_onnx(model, shapes=shapes.get("") or shapes, outputs=names, check=check)
     for line in imported.notes:

@@ -17,6 +17,7 @@ from ...runtime.errors import DataError
 from ...runtime.formats.imported import Imported, Shapes
 from ...runtime.formats.load import import_model
 from ...runtime.graph import Graph
+from ...runtime.layer import Shape
 from ...runtime.preprocess import PIXEL_FORMS, PRESETS, Preprocessing
 from ...runtime.threads import MAX_THREADS
 from ..app import note
@@ -83,13 +84,14 @@ class InputOptions:
 
     def _onnx_shapes(self, model: Path) -> Shapes | None:
         """The fixed sizes among `--shape`, which a dynamic ONNX model may need to be imported."""
-        shapes = {}
-        for text in self.shape or ():
-            name, _, value = text.rpartition("=")
-            shape = PARSERS["shape"]("shape", value)
-            if model.suffix.lower() == ".onnx" and len(shape) > 2 and min(shape) > 0:
-                shapes[name] = shape[::-1]
-        return shapes.get("") or shapes or None
+        if model.suffix.lower() != ".onnx":
+            return None
+        fixed = {
+            name: shape
+            for name, shape in parse_shapes(self.shape).items()
+            if len(shape) > 2 and min(shape) > 0
+        }
+        return fixed.get("") or fixed or None
 
     def preprocessing(
         self, graph: Graph, saved: Mapping[str, Preprocessing] | None = None
@@ -171,6 +173,12 @@ PARSERS: dict[str, Callable[[str, str], Any]] = {
     "stride": lambda key, text: parse_number(key, text, int),
     "crop_fraction": lambda key, text: parse_number(key, text, _real),
 }
+
+
+def parse_shapes(texts: Texts) -> dict[str, Shape]:
+    """`--shape [INPUT=]W,H,C` as (c, h, w) by input name, which is "" where none is given."""
+    parts = (text.rpartition("=") for text in texts or ())
+    return {name: PARSERS["shape"]("shape", value)[::-1] for name, _, value in parts}
 
 
 def _by_input(key: str, texts: Texts, inputs: Sequence[str]) -> dict[str, str]:

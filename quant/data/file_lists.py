@@ -13,6 +13,7 @@ SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES
 # Room for millions of paths, and a quick refusal of an archive that is given as the list.
 MAX_LIST_BYTES = 2**28
 
+# A class number or a comment after the path, which upstream ignores too.
 _NOTE = re.compile(r"(\s+-?[0-9]+)?(\s+#.*)?$")
 
 
@@ -37,42 +38,25 @@ def _folder_files(folder: Path) -> list[Path]:
             if not name.startswith(".") and Path(parent, name).resolve() not in visited
         )
         files += [Path(parent, name) for name in names if not name.startswith(".")]
-    images, arrays = (
-        sorted((file for file in files if file.suffix.lower() in suffixes), key=Path.as_posix)
-        for suffixes in (IMAGE_SUFFIXES, ARRAY_SUFFIXES)
-    )
-    if not images and not arrays:
-        raise DataError(f"{folder}: this folder holds no image, .npy or .npz file")
+    files.sort(key=Path.as_posix)
     # Arrays beside images are labels or saved results, not inputs.
-    return images or arrays
+    for suffixes in (IMAGE_SUFFIXES, ARRAY_SUFFIXES):
+        if found := [file for file in files if file.suffix.lower() in suffixes]:
+            return found
+    raise DataError(f"{folder}: this folder holds no image, .npy or .npz file")
 
 
 def _listed_files(path: Path) -> list[Path]:
     if path.is_file() and path.stat().st_size > MAX_LIST_BYTES:
         raise DataError(f"{path}: too large for a list of files (over {MAX_LIST_BYTES:,} bytes)")
     files = []
-    for number, line in read_lines(path, "list of files"):
-        if "\0" in line:
-            raise DataError(f"{path}:{number}: not UTF-8 text. Is this the list of files?")
-        if file := _locate(line, path.parent):
-            files.append(file)
+    for _, line in read_lines(path, "list of files"):
+        bare = _NOTE.sub("", line).strip('"').replace("\\", "/")
+        places = (folder / name for name in (line, bare) for folder in (Path(), path.parent))
+        # Unlike Path.is_file, os.path.isfile does not raise for a name that is too long.
+        found = next(filter(os.path.isfile, places), None)
+        if found or not line.startswith("#"):
+            files.append(found or Path(line))
     if not files:
         raise DataError(f"{path}: this list names no files")
     return files
-
-
-def _locate(line: str, list_folder: Path) -> Path | None:
-    """The file that a list's line names, even if it is missing. None for a comment."""
-    if line.startswith("#"):
-        # Only a name such as "#1.jpg" that exists is no comment.
-        spellings = [line] if line[1:2].isalnum() else []
-    else:
-        # The whole line first. Then without a comment or a label, which upstream ignores too.
-        bare = _NOTE.sub("", line)
-        spellings = [line, bare, bare.strip('"'), bare.strip('"').replace("\\", "/")]
-    for spelling in dict.fromkeys(spellings):
-        for file in (Path(spelling), list_folder / spelling):
-            # Unlike Path.is_file, this does not raise for a name that is too long.
-            if os.path.isfile(file):  # noqa: PTH113
-                return file
-    return None if line.startswith("#") else Path(line)

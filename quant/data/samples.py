@@ -21,7 +21,7 @@ from .sources import (
     ImageFile,
     InMemory,
     InputSpec,
-    Source,
+    LazyInput,
     Spool,
     Zeros,
     archive_rows,
@@ -34,7 +34,7 @@ Data = Any
 # Settings or a preset's name, for all inputs or by input; or a function that turns each file's
 # path or each item into an array or {input: array}.
 Preprocess = Preprocessing | str | Mapping[str, Preprocessing] | Callable[[Any], Any] | None
-Row = dict[str, Source]
+Row = dict[str, LazyInput]
 
 ZEROS = "zeros"
 _MOST_FAULTS_SHOWN = 100
@@ -152,9 +152,9 @@ def open_samples(
     threads: int | None = None,
 ) -> Samples:
     """The samples that `data` holds for the inputs of `graph`, in the order given."""
-    samples = (
-        data if isinstance(data, Samples) else Samples(_Opener(graph, preprocessing).rows(data))
-    )
+    samples = data
+    if not isinstance(samples, Samples):
+        samples = Samples(_Opener(graph, preprocessing).rows(data))
     if not samples:
         raise DataError("the data holds no samples")
     if skip_bad:
@@ -189,19 +189,15 @@ class _Opener:
 
     def rows(self, data: Data) -> list[Row]:
         if not isinstance(data, Mapping):
-            data = {None: data}
-        else:
-            self._check_complete(data, self.inputs, "the data")
-        zeros: Row = {
-            name: Zeros.of(self.specs[name])
-            for name, source in data.items()
-            if name and isinstance(source, str) and source == ZEROS
-        }
-        columns = {
-            name: list(self._expand(source, [name] if name else self.inputs))
-            for name, source in data.items()
-            if name not in zeros
-        }
+            return list(self._expand(data, self.inputs))
+        self._check_complete(data, self.inputs, "the data")
+        zeros: Row = {}
+        columns = {}
+        for name, source in data.items():
+            if isinstance(source, str) and source == ZEROS:
+                zeros[name] = Zeros.of(self.specs[name])
+            else:
+                columns[name] = list(self._expand(source, [name]))
         return [row | zeros for row in _side_by_side(columns)] if columns else [zeros]
 
     def _expand(self, source: Data, inputs: list[str]) -> Iterator[Row]:
@@ -236,17 +232,17 @@ class _Opener:
         if not isinstance(value, Mapping):
             value = {self._only(inputs, name): value}
         self._check_complete(value, inputs, name)
-        columns = {}
+        columns: dict[str, list[Row]] = {}
         for key in inputs:
             spec = self.specs[key]
             try:
                 array = np.asarray(value[key])
             except ValueError as error:
                 raise DataError(f"{name}: not an array: {error}") from None
-            count = spec.batch_size(array.shape)
+            stack = array[None] if spec.batch_size(array.shape) is None else array
             sources = [
-                InMemory(label, array if row is None else array[row], spec, path)
-                for label, row in _row_names(name, count)
+                InMemory(label, one, spec, path)
+                for label, one in zip(_row_names(name, len(stack)), stack, strict=True)
             ]
             columns[key] = [{key: self.spool.keep(s) if transient else s} for s in sources]
         return _side_by_side(columns)
@@ -272,12 +268,14 @@ class _Opener:
                 check_size(shape if count is None else shape[1:])
             except DataError as error:
                 raise DataError(f"{name}: {error}") from None
+            if count is None:
+                return [{key: ArrayFile(name, path, spec, member)}]
             names = _row_names(name, count)
-            if member is None or len(names) == 1:
-                return [{key: ArrayFile(label, path, spec, member, row)} for label, row in names]
+            if member is None or count == 1:
+                return [{key: ArrayFile(names[n], path, spec, member, n)} for n in range(count)]
             return [
                 {key: self.spool.keep(InMemory(label, array, spec, path))}
-                for (label, _), array in zip(names, archive_rows(path, member), strict=True)
+                for label, array in zip(names, archive_rows(path, member), strict=True)
             ]
 
         if all(key in shapes for key in inputs):
@@ -322,14 +320,11 @@ def check_input_names(names: Iterable[str], inputs: Sequence[str]) -> None:
             )
 
 
-def _row_names(name: str, count: int | None) -> list[tuple[str, int | None]]:
-    """A name and an index for each sample in an array with this batch size."""
-    if count is None:
-        return [(name, None)]
-    return [(name if count == 1 else f"{name}[{row}]", row) for row in range(count)]
+def _row_names(name: str, count: int) -> list[str]:
+    return [name] if count == 1 else [f"{name}[{row}]" for row in range(count)]
 
 
-def _side_by_side(columns: Mapping[Any, list[Any]]) -> list[Row]:
+def _side_by_side(columns: Mapping[str, list[Row]]) -> list[Row]:
     """Join each input's rows by position."""
     if len({len(rows) for rows in columns.values()}) > 1:
         counts = ", ".join(f"{name} has {len(rows)}" for name, rows in columns.items())

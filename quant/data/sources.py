@@ -33,7 +33,7 @@ _RANK_TAKEN = {
 _RANK_KEPT = {"BinaryOp", "UnaryOp", "Scale", "BatchNorm", "LayerNorm", "Padding", "Permute"}
 
 
-class Source(Protocol):
+class LazyInput(Protocol):
     """One input's value in one sample."""
 
     @property

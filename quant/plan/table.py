@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.errors import DataError, ModelError, suggestion
-from ...runtime.files import Source, StrPath, read_lines, source_name, write_atomically
+from ...runtime.files import Readable, StrPath, read_lines, source_name, write_atomically
 from ...runtime.graph import Graph
 from ...runtime.layer import Array, Layer
 from ...runtime.layers.primitives import INT8_MAX
@@ -89,7 +89,7 @@ def table_layers(graph: Graph) -> list[Layer]:
     return layers
 
 
-def read_table(graph: Graph, source: Source | None) -> Plan:
+def read_table(graph: Graph, source: Readable | None) -> Plan:
     """The plan that a table, or the lack of one, states for `graph`."""
     layers = table_layers(graph)
     lengths = {layer: _row_lengths(layer) for layer in layers}
@@ -149,7 +149,7 @@ def _crushed_share(layer: Quantizable, decision: Int8Layer) -> float:
     return float(np.mean(decision.weight_scales[0] > _MOST_CLIPPING * widest))
 
 
-def _lines(source: Source | None) -> Iterator[tuple[str, str]]:
+def _lines(source: Readable | None) -> Iterator[tuple[str, str]]:
     if source is not None:
         name = source_name(source, "table")
         for number, line in read_lines(source, "table"):

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from ..files import Source, StrPath, check_outputs, write_atomically
+from ..files import Readable, StrPath, check_outputs, write_atomically
 from ..graph import Graph
 from .param import format_param, read_param
 from .weights import encode_weights, read_weights
 
 
-def read_ncnn(param: Source, weights: Source) -> Graph:
+def read_ncnn(param: Readable, weights: Readable) -> Graph:
     """Read a model from paths, bytes or file objects."""
     graph = read_param(param)
     read_weights(graph, weights)

@@ -3,7 +3,7 @@
 import re
 
 from ..errors import ModelError
-from ..files import Source, read_lines, source_name
+from ..files import Readable, read_lines, source_name
 from ..graph import Graph
 from ..layer import Layer, ParamValue, as_float32, layer_type
 
@@ -19,7 +19,7 @@ _WHOLE = re.compile(r"[-+]?[0-9]{1,10}")
 _DECIMAL = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|inf)")
 
 
-def read_param(source: Source) -> Graph:
+def read_param(source: Readable) -> Graph:
     """The graph of a .param, still without weights."""
     name = source_name(source, "param")
     lines = read_lines(source, ".param file")

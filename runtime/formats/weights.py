@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from ..errors import ModelError
-from ..files import Source, read_bytes, source_name
+from ..files import Readable, read_bytes, source_name
 from ..graph import Graph
 from ..layer import FP16_MAX, FP16_SMALLEST_NORMAL, Array, Layer, Weight
 
@@ -43,7 +43,7 @@ class _Cursor:
         return array.reshape(weight.shape)
 
 
-def read_weights(graph: Graph, source: Source) -> None:
+def read_weights(graph: Graph, source: Readable) -> None:
     """Give the graph's layers their arrays, as float32 or int8. A failure changes nothing."""
     name = source_name(source, "bin")
     cursor = _Cursor(read_bytes(source))

@@ -67,7 +67,8 @@ def _load(kernel: Kernel, target: Target) -> int:
         # The cache only saves time, so a folder that cannot be written is no error.
         with contextlib.suppress(OSError, NcnnqError):
             path.parent.mkdir(parents=True, exist_ok=True)
-            write_atomically({path: _digest(name.encode() + machine_code) + machine_code})
+            content = _digest(name.encode() + machine_code) + machine_code
+            write_atomically({path: content}, durable=False)
     engine = _engine()
     engine.add_object_file(_llvm().ObjectFileRef.from_data(machine_code))
     engine.finalize_object()

@@ -81,6 +81,9 @@ class Preprocessing:
             "pixel": self.pixel and choose("pixel", self.pixel, PIXEL_FORMS),
             "resize": choose("resize", self.resize, RESIZE_MODES),
             "align": choose("align", self.align, ALIGNMENTS),
+            "pad_value": float(self.pad_value),
+            "stride": int(self.stride),
+            "crop_fraction": float(self.crop_fraction),
         }
         for name, value in normalised.items():
             object.__setattr__(self, name, value)
@@ -154,7 +157,8 @@ class Preprocessing:
             ratio = min(ratios) if self.resize == "letterbox" else max(ratios) / self.crop_fraction
             resized = (max(round(width * ratio), 1), max(round(height * ratio), 1))
         if self.resize == "letterbox" and (stride := self.stride):
-            network = (-(-resized[0] // stride) * stride, -(-resized[1] // stride) * stride)
+            columns, rows = (math.ceil(side / stride) for side in resized)
+            network = (columns * stride, rows * stride)
         offset = (0, 0)
         if self.align == "center":
             offset = (int((network[0] - resized[0]) / 2), int((network[1] - resized[1]) / 2))
@@ -213,8 +217,7 @@ class Preprocessing:
 
     def describe(self) -> str:
         """One line that says what is done to an image, and the values that result."""
-        sides = [str(side) if side > 0 else "any" for side in (self.shape or (0, 0))[:2]]
-        resize = f"{self.resize} to {'x'.join(sides)}"
+        resize = self._describe_size()
         if self.resize == "letterbox":
             multiple = f" up to a multiple of {self.stride}" if self.stride else ""
             resize += f" (at the {self.align}, padded with {self.pad_value:g}{multiple})"
@@ -229,6 +232,14 @@ class Preprocessing:
             f"{self.pixel_form}, {resize}, mean {mean}, norm {norm}: "
             f"values from {low:.4g} to {high:.4g}"
         )
+
+    def _describe_size(self) -> str:
+        width, height = (self.shape or (0, 0))[:2]
+        if width > 0 and height > 0:
+            return f"{self.resize} to {width}x{height}"
+        if width > 0:
+            return f"resize to a width of {width}"
+        return f"resize to a height of {height}" if height > 0 else "at their own size"
 
 
 def check_size(shape: Shape) -> None:

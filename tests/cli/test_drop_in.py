@@ -92,7 +92,7 @@ def test_a_list_and_settings_for_each_input():
     keys = "shape=[8,8,3],[6,0,1],[5,3,2] pixel=RGB,GRAY,RAW norm=[1,1,1], [0.5], [1] method=minmax"
     lists = "cats, dogs.txt,images,z.npy"
     result = invoke(ncnn2table.app, "m.param", "m.bin", lists, "m.table", *keys.split())
-    assert "input y: 4 images, GRAY, stretch to 6xany, mean 0, norm 0.5" in result.stderr
+    assert "input y: 4 images, GRAY, resize to a width of 6, mean 0, norm 0.5" in result.stderr
     assert Path("m.table").read_text().endswith("c 63.5\n")
 
 

@@ -1,5 +1,6 @@
 import json
 
+import msgspec
 import ncnn
 import numpy as np
 import pytest
@@ -84,7 +85,9 @@ def test_the_model_fills_in_shape_and_pixel_form():
 
 @pytest.mark.parametrize("name", PRESETS)
 def test_presets_survive_json(name):
-    assert Preprocessing.from_dict(json.loads(json.dumps(PRESETS[name].to_dict()))) == PRESETS[name]
+    text = msgspec.json.encode(PRESETS[name])
+    assert json.loads(text) == json.loads(json.dumps(vars(PRESETS[name])))
+    assert msgspec.json.decode(text, type=Preprocessing) == PRESETS[name]
 
 
 def test_the_description_states_the_value_range():

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ...errors import ModelError
-from ...files import Source, source_name
+from ...files import Readable, source_name
 from ...graph import Graph
 from ...layer import Shape
 from ..builder import Builder, Dim, NeedsShape, Size, Value, as_value, finish
@@ -28,7 +28,7 @@ _REDUNDANT = {
 _NAMES_SHOWN = 5
 
 
-def read_pnnx(param: Source, weights: Source, shapes: Shapes | None = None) -> Graph:
+def read_pnnx(param: Readable, weights: Readable, shapes: Shapes | None = None) -> Graph:
     """Convert a model. As in pnnx's own ncnn files, its blobs are in0, in1... and out0, out1...
 
     `shapes`, in ncnn's order, replaces the input sizes that the file states. Sizes that the file

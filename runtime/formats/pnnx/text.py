@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ...errors import ModelError
-from ...files import Source, read_bytes, read_lines, source_name
+from ...files import Readable, read_bytes, read_lines, source_name
 from ...layer import Array
 from ..param import MAGIC, MAX_LAYERS
 
@@ -47,7 +47,7 @@ class Node:
     operand_types: dict[str, TensorType] = field(default_factory=dict)
 
 
-def read_nodes(source: Source) -> list[Node]:
+def read_nodes(source: Readable) -> list[Node]:
     name = source_name(source, "param")
     lines = read_lines(source, ".pnnx.param file")
     if len(lines) < 2 or lines[0][1] != MAGIC:
@@ -116,7 +116,7 @@ def _parse_tensor_type(text: str) -> TensorType:
 class Archive:
     """A .pnnx.bin: an uncompressed zip file with one member for each array."""
 
-    def __init__(self, source: Source) -> None:
+    def __init__(self, source: Readable) -> None:
         self.name = source_name(source, "bin")
         content = read_bytes(source)
         # No more is read than the file holds, however its directory or the .param repeat things.

@@ -64,7 +64,7 @@ def test_labels_by_name(files):
         ("file,label\na cat.png,1,5", ":2: it has more columns"),
         ("4\n0", "2 labels without file names, for 3 samples"),
         ("", "no label for 3"),
-        ("a\0 \0c\0", "UTF-8"),
+        ("a cat.png 4\0", "UTF-8"),
     ],
 )
 def test_doubtful_lists_are_refused(files, text, message):

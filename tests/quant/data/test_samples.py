@@ -27,16 +27,17 @@ def assert_holds(samples, expected, name="data"):
     "text",
     [
         "{0}\n{1}\n",
-        "\ufeff{0}\r\n\r\n{1}",
+        "{0}\r\n\r\n{1}",
         "# pictures\n\t{0}  \n#{2}\n{1} # the second\n",
         '"{0}"\n"{1}"\n',
         "{0} 17\n{1}\t3\n",
         "my 图片, 2/0.png\nmy 图片, 2\\1.png\n",
     ],
 )
-def test_lists_as_people_write_them(tmp_path, text):
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_lists_as_people_write_them(tmp_path, text, encoding):
     paths = save_pictures(tmp_path / "my 图片, 2")
-    (tmp_path / "list.txt").write_bytes(text.format(*paths).encode())
+    (tmp_path / "list.txt").write_bytes(text.format(*paths).encode(encoding))
     assert open_samples(tmp_path / "list.txt", MODEL).names == list(map(str, paths[:2]))
 
 
