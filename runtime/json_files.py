@@ -15,10 +15,10 @@ def to_json(content: object) -> str:
     return msgspec.json.format(msgspec.json.encode(content)).decode()
 
 
-def read_json(path: StrPath, kind: type[Content], what: str) -> Content:
+def read_json(path: StrPath, kind: type[Content], what: str, strict: bool = True) -> Content:
     """The file as a `kind`, such as a dataclass. Keys that it does not have are passed over."""
     text = read_text(path, what)
     try:
-        return msgspec.json.decode(text, type=kind)
+        return msgspec.json.decode(text, type=kind, strict=strict)
     except (DataError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise DataError(f"{path}: cannot use this {what}: {error}") from None

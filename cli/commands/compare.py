@@ -10,8 +10,8 @@ from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import load_graph, model_files
 from ..app import note, progress_bars
 from ..options.inputs import DataOption, InputOptions, parse_number
-from ..options.reading import ReadingOptions
 from ..options.scheduling import SchedulerOption
+from ..options.task import TaskArguments
 
 # Apart from 1 for an error and 2 for a mistyped command, so that a CI job can tell.
 GATE_FAILED = 3
@@ -21,7 +21,7 @@ def compare(
     float_model: Annotated[Path, typer.Argument(help="A .param, .onnx or .pnnx.param.")],
     int8_model: Annotated[Path, typer.Argument(help="A .param, made by any tool.")],
     data: DataOption,
-    reading: ReadingOptions,
+    options: TaskArguments,
     inputs: InputOptions,
     labels: Annotated[
         Path | None,
@@ -52,19 +52,19 @@ def compare(
     Preprocessing defaults to what `ncnnq quantize` saved beside the int8 model.
     """
     from ...quant.comparison import driver
-    from ...quant.comparison.pair import Pair, Side
+    from ...quant.comparison.pair import LoadedModel, Pair
     from ...quant.record import record_path
 
     limits = dict(map(_parse_limit, fail_under or ()))
-    original = Side(inputs.import_model(float_model).graph, float_model)
-    quantized = Side(load_graph(int8_model), int8_model)
+    original = LoadedModel(inputs.import_model(float_model).graph, float_model)
+    quantized = LoadedModel(load_graph(int8_model), int8_model)
     saved = driver.saved_for(Pair.of(original, quantized), quantized)
     samples = inputs.open_samples(original.graph, data, saved)
     if html:
         if html.suffix.lower() not in (".html", ".htm"):
             raise DataError(f"{html}: the report's name must end in .html")
         read = [*model_files(float_model), *model_files(int8_model), record_path(int8_model)]
-        check_outputs([html], [*read, *data, *filter(None, [labels, reading.names])])
+        check_outputs([html], [*read, *data, *filter(None, [labels, options.names])])
     with progress_bars() as progress:
         result = driver.compare(
             original,
@@ -77,7 +77,7 @@ def compare(
             threads=inputs.threads,
             scheduler=scheduler,
             progress=progress,
-            **reading.keywords(),
+            **options.keywords(),
         )
     typer.echo(result.to_json() if json else str(result))
     if html:

@@ -11,7 +11,7 @@ from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import model_files
 from ..app import note
 from ..options.inputs import InputOptions
-from ..options.reading import ReadingOptions
+from ..options.task import TaskArguments
 
 
 def run(
@@ -22,7 +22,7 @@ def run(
             metavar="[INPUT=]IMAGE...", help="Images, .npy or .npz files, folders or lists."
         ),
     ],
-    reading: ReadingOptions,
+    options: TaskArguments,
     inputs: InputOptions,
     top: Annotated[
         int | None,
@@ -47,10 +47,10 @@ def run(
     Preprocessing defaults to what `ncnnq quantize` saved beside the model.
     """
     from ...quant.record import saved_preprocessing
-    from ...quant.tasks.base import Reading
     from ...quant.tasks.prediction import array_paths, predict
+    from ...quant.tasks.task import TaskOptions
 
-    meaning = Reading.of(**reading.keywords())
+    meaning = TaskOptions(**options.keywords())
     graph = inputs.import_model(model, blob).graph
     samples = inputs.open_samples(graph, images, saved_preprocessing(model))
     paths = array_paths(save, samples, graph.output_names) if save else []

@@ -10,18 +10,17 @@ from ...runtime.layer import FP16_MAX, Array, Layer
 from ...runtime.layers.primitives import INT8_MAX
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.net import Net
+from ..data.labels import some
 from ..plan.decisions import is_int8
 from ..reports.findings import LayerAnalysis
-from ..tasks.base import Counts
-from ..tasks.metrics import Notice
+from ..tasks.metrics import Counts, Notice
 
-_WATCHED_SAMPLES = 16
+_OBSERVED_SAMPLES = 16
 # Calibration clips a few percent of a first layer's input at most.
 _MOST_CLIPPED = 0.1
 # A peak at this level leaves more than three of the eight bits unused.
 _FEWEST_LEVELS = 12
 _MOST_SATURATED = 0.25
-_MOST_NAMED = 4
 _SAME_PREPROCESSING = (
     "Calibration and this test probably differ in mean or norm: use the app's own in both."
 )
@@ -31,11 +30,11 @@ def clipped_count(levels: Array) -> int:
     return int(np.count_nonzero(np.abs(levels) >= INT8_MAX + 0.5))
 
 
-class InputWatch:
+class InputObserver:
     """Looks, on a few samples, at what reaches the int8 layers that have none before them."""
 
     def __init__(self, graph: Graph, samples: int) -> None:
-        self.step = -(-samples // _WATCHED_SAMPLES)
+        self.step = -(-samples // _OBSERVED_SAMPLES)
         self.layers = list(_first_layers(graph))
         self.blobs = [graph.origin(layer.inputs[0]) for layer in self.layers]
         self.net = Net(Graph(layer.copy() for layer in graph.needed_for(self.blobs)), threads=1)
@@ -107,11 +106,11 @@ def _odd_scales(graph: Graph, analysis: LayerAnalysis) -> Iterator[str]:
 
 def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Notice]:
     if analysis and (odd := list(_odd_scales(graph, analysis))):
-        yield Notice("odd-scale", f"{_some(odd, '; ')}. Check those scales.")
+        yield Notice("odd-scale", f"{some(odd, '; ')}. Check those scales.")
     if analysis and (strange := [x.name for x in analysis.layers if x.own_sqnr_db is None]):
         yield Notice(
             "unmatched-layers",
-            f"the float model has no blob like the output of {_some(strange, ', ')}. The ranking "
+            f"the float model has no blob like the output of {some(strange)}. The ranking "
             "and its gain leave such layers out. Are the two models the same network?",
         )
     if analysis and analysis.other_weights:
@@ -128,13 +127,7 @@ def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Noti
     if names:
         yield Notice(
             "fp16-overflow",
-            f"the input or the input scale of {_some(names, ', ')} is beyond "
+            f"the input or the input scale of {some(names)} is beyond "
             f"{FP16_MAX:.0f}. Phones hold both in fp16, where they will be infinite: keep that "
             "layer float, or turn ncnn's fp16 options off.",
         )
-
-
-def _some(items: list[str], separator: str) -> str:
-    items = list(dict.fromkeys(items))
-    more = f" and {len(items) - _MOST_NAMED} more" * (len(items) > _MOST_NAMED)
-    return separator.join(items[:_MOST_NAMED]) + more

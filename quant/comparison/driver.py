@@ -17,20 +17,32 @@ from ..parallel.cluster import workers
 from ..parallel.mapping import Progress, Sample, map_merge, map_samples
 from ..plan.decisions import has_int8_form, is_int8
 from ..record import saved_preprocessing
-from ..reports.findings import ModelFacts, check_limits
+from ..reports.findings import Findings, ModelFacts, check_limits
+from ..reports.summary import summarize
 from ..tasks import choose_task
-from ..tasks.base import Labels, Panel, Reading, Setup, Task, input_size
 from ..tasks.metrics import Metric, Notice, Verdict
-from ..tasks.pictures import input_picture
-from .checks import InputWatch, model_notices
-from .pair import Pair, Side
-from .result import Comparison
-from .tally import ENGINES, Runner, ScoringJob, Tally
+from ..tasks.task import CONFIDENCE, Labels, Panel, Task, TaskContext, TaskOptions
+from .checks import InputObserver, model_notices
+from .evaluation import ENGINES, Runner, ScoringJob, Totals, finite
+from .pair import LoadedModel, Pair
+
+
+class Comparison(Findings):
+    """`print` gives the summary, `to_json` all figures, and `to_html` the report."""
+
+    def to_html(self) -> str:
+        # Matplotlib is slow to import.
+        from ..reports.page import render_page
+
+        return render_page(self)
+
+    def __str__(self) -> str:
+        return summarize(self)
 
 
 def compare(
-    float_model: Model | Side,
-    int8_model: Model | Side,
+    float_model: Model | LoadedModel,
+    int8_model: Model | LoadedModel,
     data: Data,
     preprocessing: Preprocess = None,
     *,
@@ -39,7 +51,7 @@ def compare(
     names: StrPath | Sequence[str] | None = None,
     decoder: Any = None,
     anchors: Sequence[float] | None = None,
-    confidence: float = Reading.confidence,
+    confidence: float = CONFIDENCE,
     layers: bool = False,
     engine: str = "ncnnq",
     fail_under: Mapping[str, float] | None = None,
@@ -56,8 +68,8 @@ def compare(
     the two models in the result, in place of their paths.
     """
     engine, threads = choose("the engine", engine, ENGINES), thread_count(threads)
-    reading = Reading.of(task, names, decoder, anchors, confidence)
-    original, quantized = Side.of(float_model), Side.of(int8_model)
+    options = TaskOptions(task, names, decoder, anchors, confidence)
+    original, quantized = LoadedModel.of(float_model), LoadedModel.of(int8_model)
     pair = Pair.of(original, quantized)
     if preprocessing is None:
         preprocessing = saved_for(pair, quantized)
@@ -68,36 +80,38 @@ def compare(
     trial = Runner(pair, "ncnnq")
     ((first, results),) = map_samples(lambda x: (x, trial.run_float(x.inputs)), samples[:1], 1)
     outputs = {name: results[name] for name in pair.outputs}
-    chosen = choose_task(Setup(pair.float_graph, samples, first.inputs, outputs, reading, labels))
-    watch = InputWatch(pair.int8_graph, len(samples))
+    chosen = choose_task(
+        TaskContext(pair.float_graph, samples, first.inputs, outputs, options, labels)
+    )
+    observer = InputObserver(pair.int8_graph, len(samples))
     if fail_under or engine == "ncnn":
-        (tally,) = map_samples(ScoringJob(trial, chosen, watch).score, samples[:1], 1)
-        check_limits(fail_under or {}, _figures(chosen, tally, pair))
+        (totals,) = map_samples(ScoringJob(trial, chosen, observer).score, samples[:1], 1)
+        check_limits(fail_under or {}, _figures(chosen, totals, pair))
     # The wheel holds the GIL, so it spreads each sample over the threads itself.
     alone = engine == "ncnn" and not scheduler
     runner = trial if engine == "ncnnq" else Runner(pair, engine, threads if alone else 1)
-    job = ScoringJob(runner, chosen, watch)
+    job = ScoringJob(runner, chosen, observer)
     with workers(scheduler, 1 if alone else threads) as (executor, count):
-        tally = map_merge(
-            job.score_chunk, Tally.merge, samples, count, progress, "comparing", executor=executor
+        totals = map_merge(
+            job.score_chunk, Totals.merge, samples, count, progress, "comparing", executor=executor
         )
     analysis = None
     if layers:
         from .layers.blame import analyse_layers
 
         analysis = analyse_layers(pair, samples, threads, progress)
-    figures = _figures(chosen, tally, pair)
+    figures = _figures(chosen, totals, pair)
     verdict = chosen.verdict({figure.name: figure for figure in figures})
     warnings = [
-        *watch.notices(tally.watched),
+        *observer.notices(totals.counts),
         *model_notices(pair.int8_graph, analysis),
-        *chosen.notices(tally.counts),
+        *chosen.notices(totals.counts),
     ]
-    if tally.non_finite:
-        message = f"the int8 model gives NaN or infinity on {tally.non_finite} sample(s)."
-        warnings.append(Notice("non-finite", f"{message} Those values are counted as 0."))
-        verdict = Verdict("poor", message.capitalize().replace("nan", "NaN"))
-    times = 1e3 * np.median(tally.seconds, axis=0)
+    if broken := totals.counts["non_finite"]:
+        message = f"int8 model gives NaN or infinity on {broken} of the samples."
+        warnings.append(Notice("non-finite", f"the {message} Those values are counted as 0."))
+        verdict = Verdict("poor", f"The {message}")
+    times = 1e3 * np.median(totals.counts["seconds"], axis=0)
     titles = titles or (original.path or "float model", quantized.path or "int8 model")
     return Comparison(
         verdict=verdict,
@@ -110,43 +124,43 @@ def compare(
         float_model=_facts(titles[0], original, first.inputs, times[0]),
         int8_model=_facts(titles[1], quantized, pair.int8_inputs(first.inputs), times[1]),
         figures=figures,
-        outputs=tally.outputs(pair.measured),
-        worst=[example for _, example in tally.worst],
+        outputs=totals.outputs(pair.measured),
+        worst=[example for _, example in totals.worst],
         analysis=analysis,
         draw=partial(_draw, runner, chosen, samples),
         limits=dict(fail_under or {}),
     )
 
 
-def saved_for(pair: Pair, quantized: Side) -> dict[str, Any]:
+def saved_for(pair: Pair, quantized: LoadedModel) -> dict[str, Any]:
     """The preprocessing that `quantize` saved, by the float model's input names."""
     saved = saved_preprocessing(quantized.path) if quantized.path else {}
     inputs = {name: pair.int8_names[name] for name in pair.float_graph.input_names}
     return {name: saved[theirs] for name, theirs in inputs.items() if theirs in saved}
 
 
-def _figures(task: Task, tally: Tally, pair: Pair) -> list[Metric]:
-    outputs = tally.outputs(pair.measured)
+def _figures(task: Task, totals: Totals, pair: Pair) -> list[Metric]:
+    outputs = totals.outputs(pair.measured)
     which = " of the worst output" if len(outputs) > 1 else ""
     return [
-        *task.metrics(tally.counts),
+        *task.metrics(totals.counts),
         Metric("sqnr_db", f"SQNR{which}", min(x.sqnr_db for x in outputs), "dB"),
         Metric("cosine", f"cosine{which}", min(x.cosine for x in outputs), "cosine"),
     ]
 
 
-def _facts(title: StrPath, side: Side, inputs: Mapping[str, Array], time: float) -> ModelFacts:
-    graph = side.graph
+def _facts(
+    title: StrPath, model: LoadedModel, inputs: Mapping[str, Array], time: float
+) -> ModelFacts:
+    graph = model.graph
     count = sum(map(is_int8, graph))
     share = min(count, 1.0)
     if 0 < count < sum(map(has_int8_form, graph)):
         share = int8_share(graph, Net(graph).shapes({k: v.shape for k, v in inputs.items()}))
-    return ModelFacts(str(title), side.size, float(time), count, share)
+    return ModelFacts(str(title), model.size, float(time), count, share)
 
 
 def _draw(runner: Runner, task: Task, samples: Samples, position: int) -> list[Panel]:
     sample = Sample(position, samples.name(position), samples[position])
     expected, actual = runner.run_float(sample.inputs), runner.run_int8(sample.inputs)
-    actual = {name: np.nan_to_num(array, posinf=0, neginf=0) for name, array in actual.items()}
-    picture = input_picture(sample.inputs, samples.preprocessing)
-    return task.draw(picture, input_size(sample.inputs), expected, actual)
+    return task.draw(sample, expected, {name: finite(array) for name, array in actual.items()})

@@ -14,15 +14,15 @@ from ..plan.decisions import is_int8, with_unique_names
 
 
 @dataclass(frozen=True)
-class Side:
+class LoadedModel:
     """One of the two models, and the file that it came from, if any."""
 
     graph: Graph
     path: Path | None = None
 
     @classmethod
-    def of(cls, model: "Model | Side") -> "Side":
-        if isinstance(model, Side):
+    def of(cls, model: "Model | LoadedModel") -> "LoadedModel":
+        if isinstance(model, LoadedModel):
             return model
         return cls(as_graph(model), None if isinstance(model, Graph | Net) else Path(model))
 
@@ -45,7 +45,7 @@ class Pair:
     measured: list[str]
 
     @classmethod
-    def of(cls, original: Side, quantized: Side) -> Self:
+    def of(cls, original: LoadedModel, quantized: LoadedModel) -> Self:
         first, second = with_unique_names(original.graph), quantized.graph
         if layer := next(filter(is_int8, first), None):
             raise ModelError(
@@ -54,19 +54,14 @@ class Pair:
             )
         names = _paired("inputs", first.input_names, second.input_names)
         outputs = first.output_names
-        if all(map(second.has_blob, outputs)):
-            names |= {name: name for name in outputs}
-        elif all(map(first.has_blob, second.output_names)):
+        if not all(map(second.has_blob, outputs)) and all(map(first.has_blob, second.output_names)):
             # The int8 model was cut short.
             outputs = second.output_names
-            names |= {name: name for name in outputs}
-        else:
-            names |= _paired("outputs", outputs, second.output_names)
-        measured = {
-            mine: theirs
-            for name in outputs
-            for mine, theirs in _comparable(first, name, second, names[name]).items()
-        }
+        theirs = outputs if all(map(second.has_blob, outputs)) else second.output_names
+        names |= _paired("outputs", outputs, theirs)
+        measured: dict[str, str] = {}
+        for name in outputs:
+            measured |= _comparable(first, name, second, names[name])
         return cls(first, second, names | measured, outputs, list(measured))
 
     @property

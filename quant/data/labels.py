@@ -5,13 +5,15 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import product
+from collections.abc import Container, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from itertools import product, takewhile
 from pathlib import Path
-from typing import Generic, NamedTuple, TypeVar
+from typing import TypeVar
 
 from ...runtime.errors import DataError
 from ...runtime.files import StrPath, read_bytes, read_lines
+from ...runtime.images import IMAGE_SUFFIXES
 from .file_lists import MAX_LIST_BYTES, SAMPLE_SUFFIXES
 from .samples import Samples
 
@@ -19,7 +21,7 @@ T = TypeVar("T")
 Parts = tuple[str, ...]
 Lines = list[tuple[int, str]]
 
-_MOST_MISSING_SHOWN = 5
+_MOST_SHOWN = 4
 _MOST_TITLE_LINES = 5
 # What a header may call the column of files, and that of labels. The first that it has counts.
 _TITLES = (
@@ -35,37 +37,37 @@ _ENTRY = re.compile(
 )
 
 
-class Label(NamedTuple):
+@dataclass(frozen=True)
+class Label:
     text: str
     # The file and line, for messages.
-    place: str
+    place: str = field(compare=False)
+
+    def __str__(self) -> str:
+        return f"{self.text!r} at {self.place}"
 
 
-class FileIndex(Generic[T]):
-    """Finds a file's entry by the longest end of its path, as sets get moved and converted."""
+def find_entries(
+    entries: Iterable[tuple[str, T]], samples: Samples, source: StrPath
+) -> list[list[T]]:
+    """For each sample, the entries whose file name fits it best, and no other sample as well.
 
-    def __init__(self, entries: Iterable[tuple[str, T]]) -> None:
-        self._by_stem: dict[str, dict[Parts, list[T]]] = {}
-        for name, value in entries:
-            parts = _backwards(name)
-            self._by_stem.setdefault(parts[0], {}).setdefault(parts, []).append(value)
-
-    def find(self, paths: Sequence[Path]) -> list[list[T]]:
-        """For each file, all the entries that fit it equally well, and no other file as well."""
-        files = [_backwards(path.absolute().as_posix()) for path in paths]
-        chosen = {file: _best_fits(file, self._by_stem.get(file[0], {})) for file in files}
-        claims = defaultdict(list)
-        for file, names in chosen.items():
-            for name in names:
-                claims[name].append(file)
-        owners = {name: _best_fits(name, rivals) for name, rivals in claims.items()}
-        return [
-            [x for name in chosen[file] if owners[name] == [file] for x in self._values(name)]
-            for file in files
-        ]
-
-    def _values(self, name: Parts) -> list[T]:
-        return self._by_stem[name[0]][name]
+    It goes by the longest end of the path, as sets get moved and converted.
+    """
+    by_stem: dict[str, dict[Parts, list[T]]] = defaultdict(lambda: defaultdict(list))
+    for text, value in entries:
+        name = _backwards(text)
+        by_stem[name[0]][name].append(value)
+    files = [_backwards(path.absolute().as_posix()) for path in sample_paths(samples, source)]
+    claims = defaultdict(list)
+    for file in dict.fromkeys(files):
+        for name in _best_fits(file, by_stem[file[0]]):
+            claims[name].append(file)
+    found: dict[Parts, list[T]] = defaultdict(list)
+    for name, rivals in claims.items():
+        if len(owners := _best_fits(name, rivals)) == 1:
+            found[owners[0]] += by_stem[name[0]][name]
+    return [found[file] for file in files]
 
 
 def _best_fits(name: Parts, others: Iterable[Parts]) -> list[Parts]:
@@ -85,7 +87,7 @@ def _backwards(name: str) -> Parts:
 def _fit(mine: Parts, theirs: Parts) -> tuple[int, bool, bool]:
     """The folders in common, whether those are all that the entry has, and the same suffix."""
     same = [a == b for a, b in zip(mine[2:], theirs[2:], strict=False)]
-    return [*same, False].index(False), all(same), mine[1] == theirs[1]
+    return len(list(takewhile(bool, same))), all(same), mine[1] == theirs[1]
 
 
 def sample_paths(samples: Samples, source: StrPath) -> list[Path]:
@@ -95,34 +97,41 @@ def sample_paths(samples: Samples, source: StrPath) -> list[Path]:
     return paths
 
 
-def one_each(index: FileIndex[T], samples: Samples, source: StrPath) -> list[list[T]]:
-    """The entries that fit each sample. Every sample must have one."""
+def one_each(found: list[list[T]], samples: Samples, source: StrPath) -> list[T]:
+    """The only entry that was found for each sample."""
     paths = sample_paths(samples, source)
-    found = index.find(paths)
     if missing := [str(path) for path, entries in zip(paths, found, strict=True) if not entries]:
-        more = ", ..." * (len(missing) > _MOST_MISSING_SHOWN)
+        message = f"it has no label for {len(missing)} of the {len(paths)} samples: {some(missing)}"
         if len({path.stem for path in paths}) < len(set(paths)):
-            more += ". Samples that share a name need their folders in the labels"
-        raise DataError(
-            f"{source}: it has no label for {len(missing)} of the {len(paths)} samples: "
-            f"{', '.join(missing[:_MOST_MISSING_SHOWN])}{more}"
-        )
-    return found
+            message += ". Samples that share a name need their folders in the labels"
+        raise DataError(f"{source}: {message}")
+    return [only_one(entries, source) for entries in found]
 
 
-def files_by_sample(folder: StrPath, suffixes: Iterable[str]) -> FileIndex[Path]:
-    """The files in a folder of labels, to be found by their samples' paths."""
-    root, suffixes = Path(folder), set(suffixes)
-    if not root.is_dir():
+def only_one(entries: Sequence[T], source: StrPath) -> T:
+    if other := next((entry for entry in entries if entry != entries[0]), None):
+        raise DataError(f"{source}: one sample has two labels: {entries[0]} and {other}")
+    return entries[0]
+
+
+def some(items: Iterable[str], separator: str = ", ") -> str:
+    """The first few, for a message."""
+    items = list(dict.fromkeys(items))
+    shown = separator.join(items[:_MOST_SHOWN])
+    return f"{shown} and {len(items) - _MOST_SHOWN} more" if len(items) > _MOST_SHOWN else shown
+
+
+def label_files(folder: StrPath, samples: Samples, suffixes: Container[str]) -> list[list[Path]]:
+    """For each sample, the files of its name in a folder of labels."""
+    if not (root := Path(folder)).is_dir():
         raise DataError(f"{folder}: for this task, the labels must be a folder")
     files = (file for file in sorted(root.rglob("[!.]*")) if file.suffix.lower() in suffixes)
-    return FileIndex((f"{x.relative_to(root).with_suffix('')}.png", x) for x in files)
+    entries = ((f"{x.relative_to(root).with_suffix('')}.png", x) for x in files)
+    return find_entries(entries, samples, folder)
 
 
-def only_file(files: Sequence[Path]) -> Path:
-    if len(files) > 1:
-        raise DataError(f"{files[0]} and {files[1]} are labels for the same sample")
-    return files[0]
+def label_images(folder: StrPath, samples: Samples) -> list[Path]:
+    return one_each(label_files(folder, samples, IMAGE_SUFFIXES), samples, folder)
 
 
 def check_size(path: Path, limit: int = MAX_LIST_BYTES) -> None:
@@ -133,9 +142,8 @@ def check_size(path: Path, limit: int = MAX_LIST_BYTES) -> None:
 def text_lines(source: StrPath, kind: str) -> Lines:
     check_size(Path(source))
     lines = read_lines(source, kind)
-    for number, line in lines:
-        if "\0" in line:
-            raise DataError(f"{source}:{number}: not UTF-8 text. Save the {kind} as UTF-8.")
+    if binary := next((number for number, line in lines if "\0" in line), None):
+        raise DataError(f"{source}:{binary}: not UTF-8 text. Save the {kind} as UTF-8.")
     return lines
 
 
@@ -152,51 +160,40 @@ def read_labels(
     if Path(source).is_dir():
         return [_class_folder(Path(source), path) for path in sample_paths(samples, source)]
     lines = text_lines(source, "list of labels")
-    rows = _by_header(lines, source) or _by_line(lines, free_text)
-    entries = [(name.strip(), Label(text, f"{source}:{number}")) for number, name, text in rows]
+    entries = list(_by_header(lines, source)) or list(_by_line(lines, source, free_text))
     if entries and all(not label.text and "." not in name for name, label in entries):
         return _in_order([Label(name, label.place) for name, label in entries], samples, source)
-    found = one_each(FileIndex(entries), samples, source)
-    for first, *others in found:
-        if other := next((label for label in others if label.text != first.text), None):
-            raise DataError(f"{other.place}: this file has another label at {first.place}")
-    return [labels[0] for labels in found]
+    return one_each(find_entries(entries, samples, source), samples, source)
 
 
-def _by_header(lines: Lines, source: StrPath) -> list[tuple[int, str, str]]:
-    """Each line's number, file and label, if this is a table whose header names both columns."""
+def _by_header(lines: Lines, source: StrPath) -> Iterator[tuple[str, Label]]:
+    """Each line's file and label, if this is a table whose header names both columns."""
     for (start, (_, header)), separator in product(enumerate(lines[:_MOST_TITLE_LINES]), ",;\t"):
         titles = [title.strip('" ').lower() for title in header.split(separator)]
-        columns = [next((titles.index(x) for x in known if x in titles), -1) for known in _TITLES]
-        if min(columns) >= 0:
-            rows = []
-            for number, line in lines[start + 1 :]:
-                if len(line) > csv.field_size_limit():
-                    raise DataError(f"{source}:{number}: this line is too long for a label")
-                cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                if any(cells[len(titles) :]):
-                    raise DataError(f"{source}:{number}: it has more columns than the header")
-                name, label = ((cells + [""] * len(titles))[index].strip() for index in columns)
-                rows.append((number, name, label))
-            return rows
-    return []
+        file, label = (next((x for x in known if x in titles), "") for known in _TITLES)
+        for number, line in lines[start + 1 :] if file and label else ():
+            if len(line) > csv.field_size_limit():
+                raise DataError(f"{source}:{number}: this line is too long for a label")
+            cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True))
+            if any(cells[len(titles) :]):
+                raise DataError(f"{source}:{number}: it has more columns than the header")
+            row = defaultdict(str, zip(titles, map(str.strip, cells), strict=False))
+            yield row[file], Label(row[label], f"{source}:{number}")
 
 
-def _by_line(lines: Lines, free_text: bool) -> Iterator[tuple[int, str, str]]:
+def _by_line(lines: Lines, source: StrPath, free_text: bool) -> Iterator[tuple[str, Label]]:
     for number, line in lines:
         match = _ENTRY.fullmatch(line)
-        if match and (not line.startswith("#") or (match["file"] and line[1].isalnum())):
-            name = match["quoted"] or match["file"] or match["word"]
-            yield number, name, _cell(match["label"], match["separator"], free_text)
-
-
-def _cell(text: str, separator: str | None, free_text: bool) -> str:
-    """A label without a spreadsheet's quotes and empty columns."""
-    if not free_text:
-        text = re.sub(r"\s+#.*", "", text).strip(f" \t{separator or ''}")
-    if text.startswith('"') and text.endswith('"') and (separator != "\t" or not free_text):
-        return text[1:-1].replace('""', '"').strip()
-    return text
+        if not match or (line.startswith("#") and not (match["file"] and line[1].isalnum())):
+            continue
+        text, separator = match["label"], match["separator"] or ""
+        if not free_text:
+            text = re.sub(r"\s+#.*", "", text).strip(f" \t{separator}")
+        # A spreadsheet's quotes go, but those of a text after a tab are its own.
+        if text.startswith('"') and text.endswith('"') and not (free_text and separator == "\t"):
+            text = text[1:-1].replace('""', '"').strip()
+        name = match["quoted"] or match["file"] or match["word"]
+        yield name.strip(), Label(text, f"{source}:{number}")
 
 
 def _in_order(labels: list[Label], samples: Samples, source: StrPath) -> list[Label]:

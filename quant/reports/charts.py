@@ -44,7 +44,7 @@ def network_chart(layers: Sequence[LayerError]) -> bytes:
         worst = [i for i in np.argsort(-blame)[:_LABELLED_LAYERS] if blame[i] > blame.max() / 10]
         colours = [_RED if index in worst else _GREY for index in range(len(layers))]
         bars = lower.bar(numbers, blame, color=colours)
-        labels = [f"#{index + 1}" * (index in worst) for index in range(len(layers))]
+        labels = [f"#{index + 1}" if index in worst else "" for index in range(len(layers))]
         lower.bar_label(bars, labels, color=_RED, fontsize=9)
         lower.set(ylabel="share of the\noutputs' noise", xlabel="int8 layer, in running order")
         lower.margins(x=0.01, y=0.2)

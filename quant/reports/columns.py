@@ -2,10 +2,18 @@
 
 from collections.abc import Iterable, Sequence
 
+from rich.console import Console
+from rich.table import Table
+
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], alignments: str) -> str:
     """`alignments` has a `<` or a `>` for each column. No cell is cut, so names can be copied."""
-    lines = [header, *rows]
-    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
-    forms = [f"{side}{width}" for side, width in zip(alignments, widths, strict=True)]
-    return "\n".join("  ".join(map(format, line, forms)).rstrip() for line in lines)
+    table = Table(box=None, pad_edge=False)
+    for title, side in zip(header, alignments, strict=True):
+        table.add_column(title, justify="left" if side == "<" else "right")
+    for row in rows:
+        table.add_row(*row)
+    console = Console(width=10**6, markup=False, emoji=False, color_system=None)
+    with console.capture() as text:
+        console.print(table)
+    return "\n".join(line.rstrip() for line in text.get().splitlines())

@@ -1,21 +1,23 @@
 """What a comparison found, as data."""
 
-import json
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any
+
+from msgspec import Struct, to_builtins
 
 from ...runtime.errors import DataError, suggestion
+from ...runtime.json_files import to_json
 from ...runtime.preprocess import Preprocessing
-from ..tasks.base import Panel
 from ..tasks.metrics import Metric, Notice, Verdict
+from ..tasks.task import Panel
 
 # It goes up when a field of the JSON changes its meaning or goes away, not when one is added.
 VERSION = 1
 
 
-class ModelFacts(NamedTuple):
+class ModelFacts(Struct, frozen=True):
     name: str
     # Of the model's files, or else of its weights in memory.
     bytes: int
@@ -26,14 +28,14 @@ class ModelFacts(NamedTuple):
     int8_share: float
 
 
-class OutputError(NamedTuple):
+class OutputError(Struct, frozen=True):
     name: str
     cosine: float
     sqnr_db: float
     max_error: float
 
 
-class Example(NamedTuple):
+class Example(Struct, frozen=True):
     """One of the samples that the int8 model does worst on."""
 
     position: int
@@ -42,7 +44,7 @@ class Example(NamedTuple):
     note: str
 
 
-class LayerError(NamedTuple):
+class LayerError(Struct, frozen=True):
     """One int8 layer. The ratios are None where the float model has no blob to hold it against."""
 
     name: str
@@ -64,7 +66,7 @@ class LayerError(NamedTuple):
     histogram: list[int]
 
 
-class LayerAnalysis(NamedTuple):
+class LayerAnalysis(Struct, frozen=True):
     samples: int
     # Whether the int8 model's inner blobs are scaled or shifted against the float model's.
     rescaled: bool
@@ -119,28 +121,15 @@ class Findings:
         ]
 
     def to_dict(self) -> dict[str, Any]:
-        content = {
-            "version": VERSION,
-            "verdict": self.verdict,
-            "warnings": self.warnings,
-            "failures": self.failures,
-            "task": self.task,
-            "task_details": self.task_details,
-            "engine": self.engine,
-            "samples": self.samples,
-            "preprocessing": {name: x.to_dict() for name, x in self.preprocessing.items()},
-            "float_model": self.float_model,
-            "int8_model": self.int8_model,
-            "metrics": self.metrics,
-            "intervals": {x.name: x.interval for x in self.figures if x.interval},
-            "outputs": self.outputs,
-            "worst": self.worst,
-            "analysis": self.analysis,
-        }
-        return _plain(content)
+        in_other_form = ("figures", "draw", "limits")
+        content = {"version": VERSION, "failures": self.failures, "metrics": self.metrics}
+        content |= {key: x for key, x in vars(self).items() if key not in in_other_form}
+        content["preprocessing"] = {name: x.to_dict() for name, x in self.preprocessing.items()}
+        content["intervals"] = {x.name: list(x.interval) for x in self.figures if x.interval}
+        return to_builtins(content)
 
     def to_json(self) -> str:
-        return json.dumps(self.to_dict(), indent=2, allow_nan=False)
+        return to_json(self.to_dict())
 
 
 def check_limits(limits: Mapping[str, float], figures: list[Metric]) -> None:
@@ -154,12 +143,3 @@ def check_limits(limits: Mapping[str, float], figures: list[Metric]) -> None:
             )
         if not math.isfinite(limit):
             raise DataError(f"the limit of {name} must be a finite number, not {limit}")
-
-
-def _plain(value: Any) -> Any:
-    """Named tuples as dicts, and other tuples as lists."""
-    if hasattr(value, "_asdict"):
-        value = value._asdict()
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value

@@ -2,23 +2,14 @@
 
 from ..tasks.metrics import Metric
 from .columns import format_table
-from .findings import Findings, LayerAnalysis
+from .findings import Findings, LayerAnalysis, ModelFacts
 
 _MOST_LAYERS = 10
 
 
 def summarize(result: Findings) -> str:
     details = f" ({result.task_details})" if result.task_details else ""
-    models = [
-        (
-            role,
-            facts.name,
-            f"{facts.bytes / 1e6:.2f} MB",
-            f"{facts.milliseconds:.2f} ms",
-            f"{facts.int8_layers} layers, {facts.int8_share:.1%} of MACs" * bool(facts.int8_layers),
-        )
-        for role, facts in (("float", result.float_model), ("int8", result.int8_model))
-    ]
+    models = [("float", *_model(result.float_model)), ("int8", *_model(result.int8_model))]
     outputs = [
         (x.name, f"{x.cosine:.5f}", f"{x.sqnr_db:.2f} dB", f"{x.max_error:.4g}")
         for x in result.outputs
@@ -35,8 +26,15 @@ def summarize(result: Findings) -> str:
     return "\n\n".join(blocks)
 
 
+def _model(facts: ModelFacts) -> list[str]:
+    int8 = (
+        f"{facts.int8_layers} layers, {facts.int8_share:.1%} of MACs" if facts.int8_layers else ""
+    )
+    return [facts.name, f"{facts.bytes / 1e6:.2f} MB", f"{facts.milliseconds:.2f} ms", int8]
+
+
 def _metrics(figures: list[Metric]) -> str:
-    intervals = "95% interval" * any(figure.interval for figure in figures)
+    intervals = "95% interval" if any(figure.interval for figure in figures) else ""
     rows = [(x.name, x.text, x.interval_text, x.title) for x in figures]
     return format_table(("metric", "value", intervals, ""), rows, "<>><")
 

@@ -16,9 +16,8 @@ _MOST_CANDIDATES = 24 * _BLOCK
 _LATER = np.triu(np.ones((_BLOCK, _BLOCK), bool), 1)
 
 
-def from_centres(centres: Array, sizes: Array, scores: Array, classes: Array) -> Array:
-    columns = centres - sizes / 2, centres + sizes / 2, scores[:, None], classes[:, None]
-    return np.hstack(columns, dtype=np.float32)
+def corners(centres: Array, sizes: Array) -> Array:
+    return np.hstack([centres - sizes / 2, centres + sizes / 2])
 
 
 def overlaps(first: Array, second: Array) -> Array:

@@ -9,21 +9,18 @@ import numpy as np
 from ...runtime.errors import DataError, suggestion
 from ...runtime.layer import Array
 from ..data.labels import Label, read_labels
-from .base import (
+from ..parallel.mapping import Sample
+from .metrics import (
     Counts,
-    Finding,
-    Outputs,
-    Setup,
-    Size,
-    Task,
+    Metric,
+    Notice,
+    Verdict,
     change_verdict,
-    first_output,
     graded,
-    paired_counts,
     paired_shares,
     share,
 )
-from .metrics import Metric, Notice, Verdict
+from .task import Outputs, SampleScore, Task, TaskContext
 
 _TOP = 5
 # Spreadsheets turn 7 into 7.0 or 7,00.
@@ -47,24 +44,24 @@ def probabilities(scores: Array) -> Array:
 class Classification(Task):
     name = "classification"
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.output = first_output(setup, map(is_vector, setup.outputs.values()), "a row of scores")
-        self.classes = setup.outputs[self.output].size
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context)
+        self.output = context.first_output(is_vector, "a row of scores")
+        self.classes = context.outputs[self.output].size
         self.details = f"{self.classes} classes in {self.output}"
-        self.truth = None if setup.labels is None else self._read_truth(setup)
+        self.truth = None if context.labels is None else self._read_truth(context)
 
     @classmethod
-    def suits(cls, setup: Setup) -> bool:
-        return len(setup.outputs) == 1 and all(map(is_vector, setup.outputs.values()))
+    def suits(cls, context: TaskContext) -> bool:
+        return len(context.outputs) == 1 and all(map(is_vector, context.outputs.values()))
 
-    def _read_truth(self, setup: Setup) -> list[int]:
-        assert setup.labels is not None
-        labels = read_labels(setup.labels, setup.samples)
-        names = self.reading.names
-        is_folder = isinstance(setup.labels, str | Path) and Path(setup.labels).is_dir()
+    def _read_truth(self, context: TaskContext) -> list[int]:
+        assert context.labels is not None
+        labels = read_labels(context.labels, context.samples)
+        names = self.options.names
+        is_folder = isinstance(context.labels, str | Path) and Path(context.labels).is_dir()
         if is_folder and not names and not all(_WHOLE_NUMBER.fullmatch(x.text) for x in labels):
-            names = self._folder_names(Path(setup.labels_path))
+            names = self._folder_names(Path(context.labels_path))
         indices = _indices_by_name(names)
         return [self._class_of(label, indices) for label in labels]
 
@@ -98,20 +95,19 @@ class Classification(Task):
             )
         return index
 
-    def observe(self, position: int, size: Size, expected: Outputs, actual: Outputs) -> Finding:
+    def observe(self, sample: Sample, expected: Outputs, actual: Outputs) -> SampleScore:
         before, after = expected[self.output].ravel(), actual[self.output].ravel()
         pick, other = int(before.argmax()), int(after.argmax())
         counts: Counts = {"samples": 1, "agreed": int(pick == other)}
         counts["agreed_top5"] = int(_rank(after, pick) < _TOP)
-        note = f"float: {self.reading.class_name(pick)}; int8: {self.reading.class_name(other)}"
+        note = f"float: {self.options.class_name(pick)}; int8: {self.options.class_name(other)}"
         if self.truth:
-            truth = self.truth[position]
+            truth = self.truth[sample.position]
             ranks = _rank(before, truth), _rank(after, truth)
-            counts |= paired_counts("top1", ranks[0] == 0, ranks[1] == 0)
-            counts |= paired_counts("top5", ranks[0] < _TOP, ranks[1] < _TOP)
-            note += f"; label: {self.reading.class_name(truth)}"
+            counts["ranks"] = [ranks]
+            note += f"; label: {self.options.class_name(truth)}"
         moved = float(np.abs(probabilities(before) - probabilities(after)).max())
-        return Finding(counts, (pick != other) + moved, note)
+        return SampleScore(counts, (pick != other) + moved, note)
 
     def metrics(self, counts: Counts) -> list[Metric]:
         total, has_top5 = counts["samples"], self.classes > _TOP
@@ -120,13 +116,14 @@ class Classification(Task):
             title = "float's class in int8's top 5"
             figures.append(share("agreement_top5", title, counts["agreed_top5"], total))
         if self.truth:
-            top5 = paired_shares("top5", "top-5", counts) if has_top5 else []
-            return [*paired_shares("top1", "top-1", counts), *top5, *figures]
+            ranks = np.array(counts["ranks"])
+            top5 = paired_shares("top5", "top-5", ranks < _TOP) if has_top5 else []
+            return [*paired_shares("top1", "top-1", ranks == 0), *top5, *figures]
         return figures
 
     def notices(self, counts: Counts) -> Iterator[Notice]:
         if self.truth and counts["samples"] >= _FEWEST_TO_DOUBT:
-            right = counts["top1"][1] / counts["samples"]
+            right = np.mean([by_float == 0 for by_float, _ in counts["ranks"]])
             if right < 1 / self.classes + 0.05:
                 yield Notice(
                     "float-at-chance",
@@ -139,9 +136,9 @@ class Classification(Task):
         agreement = graded(metrics["agreement"], 95, 85, sentence)
         return change_verdict(metrics, "top1", "Top-1", agreement)
 
-    def describe(self, size: Size, outputs: Outputs, count: int | None) -> list[str]:
+    def describe(self, sample: Sample, outputs: Outputs, count: int | None) -> list[str]:
         scores = outputs[self.output].ravel()
-        shares, names = probabilities(scores), self.reading.names
+        shares, names = probabilities(scores), self.options.names
         return [
             f"{shares[index]:6.1%} "
             + (f"{names[index]} ({index})" if index < len(names) else f"class {index}")

@@ -1,6 +1,5 @@
 """Labelled boxes in YOLO's and COCO's formats, and mAP by COCO's rules."""
 
-import json
 import math
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,19 +7,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec import Struct
 
 from ...runtime.errors import DataError
-from ...runtime.files import StrPath, read_bytes
+from ...runtime.files import StrPath
+from ...runtime.json_files import read_json
 from ...runtime.layer import Array
-from ..data.labels import (
-    FileIndex,
-    check_size,
-    files_by_sample,
-    one_each,
-    only_file,
-    sample_paths,
-    text_lines,
-)
+from ..data.labels import check_size, find_entries, label_files, one_each, only_one, text_lines
 from ..data.samples import Samples
 from .boxes import CLASS, MOST_BOXES, SCORE, overlaps
 
@@ -45,14 +38,13 @@ class Truth(NamedTuple):
 def read_truth(source: StrPath, samples: Samples, names: Sequence[str]) -> list[Truth]:
     if Path(source).suffix.lower() == ".json":
         return _read_coco(Path(source), samples, names)
-    if not Path(source).is_dir():
-        raise DataError(f"{source}: boxes must be a COCO .json, or a folder of YOLO .txt files")
-    index = files_by_sample(source, [".txt"])
-    found = index.find(sample_paths(samples, source))
+    found = label_files(source, samples, [".txt"])
     if not any(found):
         raise DataError(f"{source}: it has no .txt file that is named like one of the images")
     # In this format, a picture without objects needs no file.
-    return [Truth(_read_yolo(only_file(x)) if x else _rows([]), relative=True) for x in found]
+    return [
+        Truth(_read_yolo(only_one(x, source)) if x else _rows([]), relative=True) for x in found
+    ]
 
 
 def _rows(rows: Sequence[Sequence[float]]) -> Array:
@@ -80,46 +72,59 @@ def _read_yolo(path: Path) -> Array:
     return _rows(rows)
 
 
+class _Image(Struct):
+    id: int | str
+    file_name: str
+
+
+class _Category(Struct):
+    id: int
+    name: str = ""
+
+
+class _Annotation(Struct):
+    image_id: int | str
+    category_id: int
+    bbox: tuple[float, float, float, float]
+    iscrowd: bool | None = False
+
+
+class _Dataset(Struct):
+    images: list[_Image]
+    categories: list[_Category]
+    annotations: list[_Annotation]
+
+
 def _read_coco(path: Path, samples: Samples, names: Sequence[str]) -> list[Truth]:
     check_size(path, _MAX_JSON_BYTES)
-    try:
-        content = json.loads(read_bytes(path))
-        classes = _classes(path, content["categories"], names)
-        by_image = defaultdict(list)
-        for item in content["annotations"]:
-            x, y, width, height = map(float, item["bbox"])
-            if not math.isfinite(x + y + width + height):
-                raise ValueError(f"image {item['image_id']} has the box {item['bbox']}")
-            crowd, label = bool(int(item.get("iscrowd") or 0)), classes[int(item["category_id"])]
-            by_image[str(item["image_id"])].append((x, y, x + width, y + height, crowd, label))
-        index = FileIndex(
-            (str(image["file_name"]), str(image["id"])) for image in content["images"]
+    # Labelling tools also write numbers as text.
+    dataset = read_json(path, _Dataset, "COCO file", strict=False)
+    classes, by_image = _classes(path, dataset.categories, names), defaultdict(list)
+    for item in dataset.annotations:
+        if item.category_id not in classes or not math.isfinite(sum(item.bbox)):
+            raise DataError(f"{path}: image {item.image_id} has a faulty box or category")
+        (x, y, width, height), label = item.bbox, classes[item.category_id]
+        by_image[str(item.image_id)].append(
+            (x, y, x + width, y + height, bool(item.iscrowd), label)
         )
-        found = one_each(index, samples, path)
-        if twice := next((ids for ids in found if len(ids) > 1), None):
-            raise DataError(f"{path}: the images {twice[0]} and {twice[1]} fit the same file")
-        return [Truth(_rows(by_image[ids[0]])) for ids in found]
-    except (
-        ValueError,
-        OverflowError,
-        KeyError,
-        TypeError,
-        AttributeError,
-        RecursionError,
-    ) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise DataError(f"{path}: cannot read it as COCO annotations: {reason}") from None
+    ids = find_entries(((x.file_name, str(x.id)) for x in dataset.images), samples, path)
+    return [Truth(_rows(by_image[key])) for key in one_each(ids, samples, path)]
 
 
-def _classes(path: Path, categories: list[Any], names: Sequence[str]) -> dict[int, int]:
+def _classes(path: Path, categories: list[_Category], names: Sequence[str]) -> dict[int, int]:
     """Each category's class: by its name, or else by its place, which closes COCO's gaps."""
     if not names:
-        return {key: index for index, key in enumerate(sorted(int(x["id"]) for x in categories))}
+        return {key: index for index, key in enumerate(sorted(x.id for x in categories))}
     # A category that the model does not know is one that it never finds.
     known = {name: index for index, name in enumerate(names)}
-    if not any(x["name"] in known for x in categories):
+    if not any(x.name in known for x in categories):
         raise DataError(f"{path}: none of its categories is among the class names")
-    return {int(x["id"]): known.get(x["name"], len(names) + n) for n, x in enumerate(categories)}
+    return {x.id: known.get(x.name, len(names) + n) for n, x in enumerate(categories)}
+
+
+def as_truth(boxes: Array) -> Array:
+    """A model's boxes as labels, of which none is a crowd."""
+    return boxes * (1, 1, 1, 1, 0, 1)
 
 
 def _deciding(truths: Sequence[Array], found: Sequence[Array]) -> list[Array]:
@@ -148,20 +153,12 @@ def average_precision(
         return None, None
 
     def dataset(pictures: Sequence[Array], key: str) -> Any:
-        annotations: list[dict[str, Any]] = []
-        for picture, boxes in enumerate(pictures):
-            for x1, y1, x2, y2, value, label in boxes.tolist():
-                annotations.append(
-                    {
-                        "id": len(annotations) + 1,
-                        "image_id": picture,
-                        "category_id": int(label),
-                        "bbox": [x1, y1, x2 - x1, y2 - y1],
-                        "area": max((x2 - x1) * (y2 - y1), 0),
-                        "iscrowd": 0,
-                        key: value,
-                    }
-                )
+        rows = ((n, *box) for n, boxes in enumerate(pictures) for box in boxes.tolist())
+        annotations = [
+            {"id": number, "image_id": picture, "category_id": int(label), "iscrowd": 0}
+            | {"bbox": [x1, y1, x2 - x1, y2 - y1], "area": 1, key: value}
+            for number, (picture, x1, y1, x2, y2, value, label) in enumerate(rows, start=1)
+        ]
         images = [{"id": picture} for picture in range(len(pictures))]
         categories = [{"id": label} for label in classes]
         return COCO({"images": images, "categories": categories, "annotations": annotations})

@@ -7,7 +7,8 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Any, Self, TypeVar
+from itertools import product, takewhile
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -15,17 +16,15 @@ from ...runtime.errors import DataError, ModelError, choose
 from ...runtime.layer import Array
 from ...runtime.layers.activations import sigmoid
 from ...runtime.layers.detection import DetectionOutput, YoloDetectionOutput
-from .base import Outputs, Setup, Size
-from .boxes import NO_BOXES, SCORE, best_first, from_centres, suppress
+from .boxes import NO_BOXES, SCORE, best_first, corners, suppress
+from .task import Outputs, Size, TaskContext
 
 UserDecoder = Callable[[Outputs, Size], Any]
 Function = TypeVar("Function", bound=UserDecoder)
 
-# By the number of grids: YOLOv5's anchors as width, height, ... from the finest grid on.
-_ANCHORS = {
-    3: (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326),
-}
-_ANCHORS_PER_CELL = 3
+# YOLOv5's anchors for three grids, as width, height, ... from the finest grid on.
+_ANCHORS = (10, 13, 16, 30, 33, 23, 30, 61, 62, 45, 59, 119, 116, 90, 156, 198, 373, 326)
+_CELL_ANCHORS = 3
 _STRIDE_SETS = ((8, 16, 32), (8, 16, 32, 64), (4, 8, 16, 32), (16, 32))
 # YOLOv8 gives each side of a box as a distribution over this many distances.
 _DISTANCES = 16
@@ -48,7 +47,7 @@ class Decoder:
     details: str
 
     @classmethod
-    def recognise(cls, setup: Setup) -> Self | None:
+    def recognise(cls, context: TaskContext) -> Self | None:
         raise NotImplementedError
 
     def candidates(self, outputs: Outputs, size: Size, floor: float) -> Array:
@@ -69,10 +68,10 @@ class Rows(Decoder):
     details = "DetectionOutput rows"
 
     @classmethod
-    def recognise(cls, setup: Setup) -> Self | None:
-        for name, array in setup.outputs.items():
-            layer = setup.graph.producer(setup.graph.origin(name))
-            asked = setup.reading.decoder and array.shape[1:] == (6,)
+    def recognise(cls, context: TaskContext) -> Self | None:
+        for name, array in context.outputs.items():
+            layer = context.graph.producer(context.graph.origin(name))
+            asked = context.options.decoder and array.shape[1:] == (6,)
             if asked or isinstance(layer, DetectionOutput | YoloDetectionOutput):
                 return cls(name)
         return None
@@ -94,11 +93,11 @@ class Heads(Decoder):
     details: str
 
     @classmethod
-    def recognise(cls, setup: Setup) -> Self | None:
+    def recognise(cls, context: TaskContext) -> Self | None:
         heads = {}
-        for name, array in setup.outputs.items():
+        for name, array in context.outputs.items():
             for stride in (4, 8, 16, 32, 64):
-                if (head := _anchored_head(array, setup.size, stride)) is not None:
+                if (head := _anchored_head(array, context.size, stride)) is not None:
                     heads[name] = stride, head
         widths = {head.shape[1] for _, head in heads.values()}
         strides = dict(sorted(((k, v[0]) for k, v in heads.items()), key=lambda item: item[1]))
@@ -107,21 +106,21 @@ class Heads(Decoder):
         has_sigmoid = all(_are_shares(head) for _, head in heads.values())
         # Nearly all cells hold no object, which tells these heads from other feature maps.
         objectness = max(np.median(head[:, 4]) for _, head in heads.values())
-        is_guess = setup.reading.task == "auto" and not setup.reading.decoder
+        is_guess = context.options.task == "auto" and not context.options.decoder
         if is_guess and objectness > (0.1 if has_sigmoid else -2):
             return None
-        anchors = setup.reading.anchors or _ANCHORS.get(len(heads), ())
-        if len(anchors) != (wanted := 2 * _ANCHORS_PER_CELL * len(heads)):
-            if is_guess and not setup.reading.anchors:
+        anchors = context.options.anchors or _ANCHORS
+        if len(anchors) != (wanted := 2 * _CELL_ANCHORS * len(heads)):
+            if is_guess and not context.options.anchors:
                 return None
             raise DataError(f"the model's {len(heads)} grids need --anchors with {wanted} numbers")
-        whose = "the given" if setup.reading.anchors else "YOLOv5's default"
+        whose = "the given" if context.options.anchors else "YOLOv5's default"
         details = f"YOLOv5 heads, {widths.pop() - 5} classes, {whose} anchors"
         return cls(strides, np.reshape(anchors, (len(heads), -1, 2)), has_sigmoid, details)
 
     def candidates(self, outputs: Outputs, size: Size, floor: float) -> Array:
         found = []
-        least = floor if self.has_sigmoid else _logit(floor)
+        least = floor if self.has_sigmoid else math.log(floor / (1 - floor))
         activate = np.asarray if self.has_sigmoid else sigmoid
         for (name, stride), anchors in zip(self.strides.items(), self.anchors, strict=True):
             head = _anchored_head(outputs[name], size, stride)
@@ -134,23 +133,66 @@ class Heads(Decoder):
             box = 2 * activate(rows[:, :4])
             centres = (box[:, :2] - 0.5 + _cells(size, (stride,))[cell, :2]) * stride
             sizes = box[:, 2:] ** 2 * anchors[anchor].astype(np.float32)
-            found.append(from_centres(centres, sizes, scores, classes))
+            found.append(np.column_stack([corners(centres, sizes), scores, classes]))
         return np.concatenate(found)
 
 
 def _anchored_head(array: Array, size: Size, stride: int) -> Array | None:
     """A grid's values as (anchor, value, cell), from any of the layouts that exporters give."""
     width, height = _grid(size, stride)
-    if array.shape[:-1] in (
-        (_ANCHORS_PER_CELL, height * width),
-        (_ANCHORS_PER_CELL, height, width),
-    ):
-        head = array.reshape(_ANCHORS_PER_CELL, height * width, -1).swapaxes(1, 2)
-    elif array.shape[1:] == (height, width) and len(array) % _ANCHORS_PER_CELL == 0:
-        head = array.reshape(_ANCHORS_PER_CELL, -1, height * width)
+    if array.shape[:-1] in [(_CELL_ANCHORS, height * width), (_CELL_ANCHORS, height, width)]:
+        head = array.reshape(_CELL_ANCHORS, height * width, -1).swapaxes(1, 2)
+    elif array.shape[1:] == (height, width) and len(array) % _CELL_ANCHORS == 0:
+        head = array.reshape(_CELL_ANCHORS, -1, height * width)
     else:
         return None
     return head if head.shape[1] > 5 else None
+
+
+def _centre_and_size(rows: Array, cells: Array) -> Array:
+    return corners(rows[:, :2], rows[:, 2:4])
+
+
+def _offset_and_log_size(rows: Array, cells: Array) -> Array:
+    return corners(rows[:, :2] + cells[:, :2], np.exp(rows[:, 2:4])) * cells[:, 2:]
+
+
+def _distributions(rows: Array, cells: Array) -> Array:
+    sides = rows[:, :_RAW_BOX].reshape(-1, 4, _DISTANCES)
+    weights = np.exp(sides - sides.max(axis=2, keepdims=True))
+    reach = weights @ np.arange(_DISTANCES, dtype=np.float32) / weights.sum(axis=2)
+    centre = cells[:, :2] + 0.5
+    return np.hstack([centre - reach[:, :2], centre + reach[:, 2:]]) * cells[:, 2:]
+
+
+class Layout(NamedTuple):
+    """What a table's rows hold: a box, maybe an objectness, and the classes' scores."""
+
+    family: str
+    title: str
+    # From rows, and the x, y and stride of their cells, to the corners of their boxes.
+    box_coding: Callable[[Array, Array], Array]
+    classes: range
+    has_objectness: bool = False
+    has_logits: bool = False
+
+
+def _layouts(rows: Array, rows_per_cell: int) -> Iterator[Layout]:
+    """Those that the values fit, the likeliest first."""
+    end = 4 + len(list(takewhile(_are_shares, rows[:, 4:].T)))
+    if rows_per_cell == _CELL_ANCHORS:
+        if _are_pixels(rows):
+            yield Layout("yolov5", "YOLOv5 boxes", _centre_and_size, range(5, end), True)
+    elif _are_pixels(rows):
+        # Given an object, every cell of YOLOX favours some class. In YOLOv8, nearly none does.
+        if end > 5 and np.median(rows[:, 5:end].max(axis=1)) > 0.05:
+            yield Layout("yolox", "YOLOX boxes", _centre_and_size, range(5, end), True)
+        yield Layout("yolov8", "YOLOv8/11 boxes", _centre_and_size, range(4, end))
+    elif end == 4:
+        classes = range(_RAW_BOX, rows.shape[1])
+        yield Layout("yolov8", "YOLOv8/11 raw head", _distributions, classes, has_logits=True)
+    elif not _are_shares(rows):
+        yield Layout("yolox", "YOLOX raw head", _offset_and_log_size, range(5, end), True)
 
 
 @dataclass
@@ -160,124 +202,37 @@ class Table(Decoder):
     output: str
     transposed: bool
     strides: tuple[int, ...]
-    classes: int
+    layout: Layout
     details: str
 
-    rows_per_cell = 1
-    title = ""
-
     @classmethod
-    def count_classes(cls, rows: Array) -> int:
-        """0 if the rows are not of this kind."""
-        raise NotImplementedError
-
-    def decode(self, rows: Array, cells: Array, floor: float) -> Array:
-        """`cells` has the x, the y and the stride of each cell."""
-        raise NotImplementedError
-
-    @classmethod
-    def recognise(cls, setup: Setup) -> Self | None:
-        for name, transposed, rows in _tables(setup.outputs):
-            for strides in _STRIDE_SETS:
-                fits = len(rows) == cls.rows_per_cell * len(_cells(setup.size, strides))
-                if fits and rows.shape[1] > 4 and (classes := cls.count_classes(rows)) > 0:
-                    details = f"{cls.title}, {classes} classes"
-                    return cls(name, transposed, strides, classes, details)
+    def recognise(cls, context: TaskContext) -> Self | None:
+        asked = context.options.decoder
+        for (name, transposed, rows), strides in product(_tables(context.outputs), _STRIDE_SETS):
+            per_cell = len(rows) / len(_cells(context.size, strides))
+            fits = per_cell in (1, _CELL_ANCHORS) and rows.shape[1] > 4
+            for layout in _layouts(rows, int(per_cell)) if fits else ():
+                if layout.classes and (not asked or asked.lower() == layout.family):
+                    details = f"{layout.title}, {len(layout.classes)} classes"
+                    return cls(name, transposed, strides, layout, details)
         return None
 
     def candidates(self, outputs: Outputs, size: Size, floor: float) -> Array:
-        rows, cells = outputs[self.output].squeeze(), _cells(size, self.strides)
+        rows, cells, layout = (
+            outputs[self.output].squeeze(),
+            _cells(size, self.strides),
+            self.layout,
+        )
         rows = rows.T if self.transposed else rows
-        if len(rows) != self.rows_per_cell * len(cells):
+        if len(rows) % len(cells):
             raise ModelError(f"{self.output} has {len(rows)} boxes for {len(cells)} grid cells")
-        return self.decode(rows, cells, floor)
-
-    def scored(self, rows: Array, floor: float) -> tuple[Array, Array, Array]:
-        """The rows that reach `floor` by objectness times class, their scores and classes."""
-        by_class = rows[:, 5 : 5 + self.classes]
-        likely = np.flatnonzero(rows[:, 4] >= floor)
-        by_class = by_class[likely]
-        return likely, rows[likely, 4] * by_class.max(axis=1), by_class.argmax(axis=1)
-
-
-class DecodedV5(Table):
-    """(centre, size, objectness, classes) in pixels, as YOLOv5's own export gives."""
-
-    rows_per_cell = _ANCHORS_PER_CELL
-    title = "YOLOv5 boxes"
-
-    @classmethod
-    def count_classes(cls, rows: Array) -> int:
-        return (_score_columns(rows) - 1) * _are_pixels(rows)
-
-    def decode(self, rows: Array, cells: Array, floor: float) -> Array:
-        chosen, scores, classes = self.scored(rows, floor)
-        return from_centres(rows[chosen, :2], rows[chosen, 2:4], scores, classes)
-
-
-class DecodedX(DecodedV5):
-    """The same with one row for a cell, as YOLOX gives when it decodes in the model."""
-
-    rows_per_cell = 1
-    title = "YOLOX boxes"
-
-    @classmethod
-    def count_classes(cls, rows: Array) -> int:
-        # Given an object, every cell favours some class. In YOLOv8, nearly none does.
-        classes = super().count_classes(rows)
-        return classes if classes > 0 and np.median(rows[:, 5 : 5 + classes].max(1)) > 0.05 else 0
-
-
-class RawX(Table):
-    """(offset, log size, objectness, classes), in strides."""
-
-    title = "YOLOX raw head"
-
-    @classmethod
-    def count_classes(cls, rows: Array) -> int:
-        return (_score_columns(rows) - 1) * (not _are_pixels(rows) and not _are_shares(rows))
-
-    def decode(self, rows: Array, cells: Array, floor: float) -> Array:
-        chosen, scores, classes = self.scored(rows, floor)
-        rows, cell, stride = rows[chosen, :4], cells[chosen, :2], cells[chosen, 2:]
-        centres, sizes = (rows[:, :2] + cell) * stride, np.exp(rows[:, 2:]) * stride
-        return from_centres(centres, sizes, scores, classes)
-
-
-class DecodedV8(Table):
-    """(centre, size, classes) in pixels, as Ultralytics exports. Masks or key points may follow."""
-
-    title = "YOLOv8/11 boxes"
-
-    @classmethod
-    def count_classes(cls, rows: Array) -> int:
-        return _score_columns(rows) * _are_pixels(rows)
-
-    def decode(self, rows: Array, cells: Array, floor: float) -> Array:
-        scores = rows[:, 4 : 4 + self.classes].max(axis=1)
-        rows = rows[(chosen := scores >= floor)]
-        classes = rows[:, 4 : 4 + self.classes].argmax(axis=1)
-        return from_centres(rows[:, :2], rows[:, 2:4], scores[chosen], classes)
-
-
-class RawV8(Table):
-    """(distributions of four distances, class logits), as in ncnn's examples."""
-
-    title = "YOLOv8/11 raw head"
-
-    @classmethod
-    def count_classes(cls, rows: Array) -> int:
-        return 0 if _score_columns(rows) or _are_pixels(rows) else rows.shape[1] - _RAW_BOX
-
-    def decode(self, rows: Array, cells: Array, floor: float) -> Array:
-        logits = rows[:, _RAW_BOX:].max(axis=1)
-        chosen = logits >= _logit(floor)
-        rows, centre, stride = rows[chosen], cells[chosen, :2] + 0.5, cells[chosen, 2:]
-        sides = rows[:, :_RAW_BOX].reshape(-1, 4, _DISTANCES)
-        weights = np.exp(sides - sides.max(axis=2, keepdims=True))
-        reach = weights @ np.arange(_DISTANCES, dtype=np.float32) / weights.sum(axis=2)
-        box = np.hstack([centre - reach[:, :2], centre + reach[:, 2:]]) * stride
-        return np.column_stack([box, sigmoid(logits[chosen]), rows[:, _RAW_BOX:].argmax(axis=1)])
+        by_class = rows[:, layout.classes.start : layout.classes.stop]
+        scores = sigmoid(by_class.max(axis=1)) if layout.has_logits else by_class.max(axis=1)
+        if layout.has_objectness:
+            scores *= rows[:, 4]
+        chosen = np.flatnonzero(scores >= floor)
+        boxes = layout.box_coding(rows[chosen], cells[chosen % len(cells)])
+        return np.column_stack([boxes, scores[chosen], by_class[chosen].argmax(axis=1)])
 
 
 @dataclass
@@ -301,15 +256,15 @@ class Custom(Decoder):
 
 _FAMILIES: dict[str, tuple[type[Decoder], ...]] = {
     "rows": (Rows,),
-    "yolov5": (Heads, DecodedV5),
-    "yolox": (DecodedX, RawX),
-    "yolov8": (DecodedV8, RawV8),
+    "yolov5": (Heads, Table),
+    "yolox": (Table,),
+    "yolov8": (Table,),
 }
 
 
-def find_decoder(setup: Setup) -> Decoder | None:
+def find_decoder(context: TaskContext) -> Decoder | None:
     """The one that the user names, or else a plugin's only one, or else one that fits."""
-    asked, names = setup.reading.decoder, list(_FAMILIES)
+    asked, names = context.options.decoder, list(_FAMILIES)
     if not asked and len(_registered) == 1:
         (asked,) = _registered
     if isinstance(asked, str):
@@ -317,7 +272,7 @@ def find_decoder(setup: Setup) -> Decoder | None:
         asked = _registered.get(names[0])
     if asked:
         return Custom(asked, f"the decoder {getattr(asked, '__name__', asked)}")
-    found = (kind.recognise(setup) for name in names for kind in _FAMILIES[name])
+    found = (kind.recognise(context) for name in names for kind in _FAMILIES[name])
     return next(filter(None, found), None)
 
 
@@ -348,12 +303,3 @@ def _are_shares(values: Array) -> bool:
 def _are_pixels(rows: Array) -> bool:
     """Whether the first two columns run across the picture, and the next two are sizes."""
     return bool(rows[:, :2].mean() > _DISTANCES / 2 and rows[:, 2:4].min() >= 0)
-
-
-def _score_columns(rows: Array) -> int:
-    """How many columns after the box hold only values from 0 to 1."""
-    return [*map(_are_shares, rows[:, 4:].T), False].index(False)
-
-
-def _logit(share: float) -> float:
-    return math.log(share / (1 - share))

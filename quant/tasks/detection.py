@@ -3,30 +3,26 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
-from PIL.Image import Image
 
 from ...runtime.errors import ModelError
 from ...runtime.layer import Array
 from ...runtime.preprocess.settings import Placement
-from .base import (
+from ..parallel.mapping import Sample
+from .boxes import CLASS, SCORE, match
+from .coco import as_truth, average_precision, read_truth
+from .decoders import find_decoder
+from .metrics import (
     Counts,
-    Finding,
-    Outputs,
-    Panel,
-    Setup,
-    Size,
-    Task,
+    Metric,
+    Notice,
+    Verdict,
     change_verdict,
     graded,
     paired_values,
     share,
 )
-from .boxes import CLASS, SCORE, match
-from .coco import average_precision, read_truth
-from .decoders import find_decoder
-from .frames import Frames
-from .metrics import Metric, Notice, Verdict
 from .pictures import GAINED, KEPT, LOST, with_boxes
+from .task import Outputs, Panel, SampleScore, Task, TaskContext, input_size
 
 # mAP follows precision down to these scores: against labels, and against the float model's boxes.
 _FLOOR_WITH_LABELS, _FLOOR = 0.001, 0.02
@@ -36,55 +32,51 @@ _FEWEST_TO_DOUBT = 20
 class Detection(Task):
     name = "detection"
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        if (decoder := find_decoder(setup)) is None:
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context)
+        if (decoder := find_decoder(context)) is None:
+            reader = f"the decoder {self.options.decoder}" if self.options.decoder else "it"
             raise ModelError(
-                f"{f'the decoder {self.reading.decoder}' if self.reading.decoder else 'it'} "
-                f"cannot read boxes from {setup.shapes} for an input of {setup.size}. "
+                f"{reader} cannot read boxes from {context.shapes} for an input of {context.size}. "
                 "Register a decoder of your own with --plugin: see docs/compare.md."
             )
         self.decoder, self.details = decoder, decoder.details
-        self.frames = Frames(setup.samples)
         self.truth = None
-        if setup.labels is not None:
-            self.truth = read_truth(setup.labels_path, setup.samples, self.reading.names)
-        self.floor = min(_FLOOR_WITH_LABELS if self.truth else _FLOOR, self.reading.confidence)
+        if context.labels is not None:
+            self.truth = read_truth(context.labels_path, context.samples, self.options.names)
+        self.floor = min(_FLOOR_WITH_LABELS if self.truth else _FLOOR, self.options.confidence)
 
     @classmethod
-    def suits(cls, setup: Setup) -> bool:
-        return bool(setup.reading.decoder or setup.reading.anchors or find_decoder(setup))
+    def suits(cls, context: TaskContext) -> bool:
+        return bool(context.options.decoder or context.options.anchors or find_decoder(context))
 
     def _confident(self, boxes: Array) -> Array:
-        return boxes[boxes[:, SCORE] >= self.reading.confidence]
+        return boxes[boxes[:, SCORE] >= self.options.confidence]
 
-    def observe(self, position: int, size: Size, expected: Outputs, actual: Outputs) -> Finding:
+    def observe(self, sample: Sample, expected: Outputs, actual: Outputs) -> SampleScore:
+        size = input_size(sample.inputs)
         both = [self.decoder.boxes(outputs, size, self.floor) for outputs in (expected, actual)]
         before, after = map(self._confident, both)
         found, taken = match(before, after)
         kept, lost, gained = int(found.sum()), int((~found).sum()), int((~taken).sum())
         counts: Counts = {"kept": kept, "lost": lost, "gained": gained}
         if self.truth:
-            place = self.frames.placement(position, size)
-            truth = self.truth[position].in_pixels(*place.source)
+            place = self.placement(sample)
+            truth = self.truth[sample.position].in_pixels(*place.source)
             counts["boxes"] = [(truth, *(_in_source(boxes, place) for boxes in both))]
         else:
-            counts["boxes"] = [(before * (np.arange(6) != SCORE), both[1])]
+            counts["boxes"] = [(as_truth(before), both[1])]
         harm = before[~found, SCORE].sum() + after[~taken, SCORE].sum()
-        return Finding(counts, float(harm), f"boxes: {kept} kept, {lost} lost, {gained} gained")
+        return SampleScore(counts, float(harm), f"boxes: {kept} kept, {lost} lost, {gained} gained")
 
     def metrics(self, counts: Counts) -> list[Metric]:
         kept, lost, gained = counts["kept"], counts["lost"], counts["gained"]
+        title = f"boxes kept, at a score of {self.options.confidence:g}"
         return [
             *self._precisions(*zip(*counts["boxes"], strict=True)),
             share("box_recall", "float's boxes that int8 finds", kept, kept + lost),
             share("box_precision", "int8's boxes that float finds", kept, kept + gained),
-            Metric(
-                "boxes_kept",
-                f"boxes kept, at a score of {self.reading.confidence:g}",
-                kept,
-                "count",
-            ),
+            Metric("boxes_kept", title, kept, "count"),
             Metric("boxes_lost", "boxes lost", lost, "count"),
             Metric("boxes_gained", "boxes gained", gained, "count"),
         ]
@@ -125,32 +117,29 @@ class Detection(Task):
         return change_verdict(metrics, "map", "mAP", verdict)
 
     def _captions(self, boxes: Array) -> list[str]:
-        return [f"{self.reading.class_name(int(x[CLASS]))} ({x[SCORE]:.0%})" for x in boxes]
+        return [f"{self.options.class_name(int(x[CLASS]))} ({x[SCORE]:.0%})" for x in boxes]
 
-    def describe_source(
-        self, position: int, size: Size, outputs: Outputs, count: int | None
-    ) -> list[str]:
-        boxes = self.decoder.boxes(outputs, size, self.reading.confidence)[:count]
-        boxes = _in_source(boxes, self.frames.placement(position, size))
+    def describe(self, sample: Sample, outputs: Outputs, count: int | None) -> list[str]:
+        place = self.placement(sample)
+        boxes = self.decoder.boxes(outputs, place.network, self.options.confidence)
+        boxes = _in_source(boxes[:count], place)
         return [
             "{}: from ({:.0f}, {:.0f}) to ({:.0f}, {:.0f})".format(caption, *box[:4])
             for caption, box in zip(self._captions(boxes), boxes, strict=True)
-        ] or [f"no box has a score of {self.reading.confidence:g}"]
+        ] or [f"no box has a score of {self.options.confidence:g}"]
 
-    def draw(
-        self, picture: Image | None, size: Size, expected: Outputs, actual: Outputs
-    ) -> list[Panel]:
-        both = [self.decoder.boxes(x, size, self.reading.confidence) for x in (expected, actual)]
+    def draw(self, sample: Sample, expected: Outputs, actual: Outputs) -> list[Panel]:
+        picture, size = self.picture(sample), input_size(sample.inputs)
+        both = [self.decoder.boxes(x, size, self.options.confidence) for x in (expected, actual)]
         panels = []
         sides = ("float", "lost", LOST), ("int8", "gained", GAINED)
         for (title, word, colour), boxes, matched in zip(sides, both, match(*both), strict=True):
             colours = [KEPT if is_kept else colour for is_kept in matched]
             captions = self._captions(boxes)
             changed = [text for text, is_kept in zip(captions, matched, strict=True) if not is_kept]
-            drawn = picture and with_boxes(
-                picture, boxes[:, :4] / np.tile(size, 2), captions, colours
-            )
-            panels.append(Panel(title, drawn, [f"{word}: {', '.join(changed)}"] * bool(changed)))
+            corners = boxes[:, :4] / np.tile(size, 2)
+            drawn = picture and with_boxes(picture, corners, captions, colours)
+            panels.append(Panel(title, drawn, [f"{word}: {', '.join(changed)}"] if changed else []))
         return panels
 
 

@@ -6,20 +6,17 @@ import numpy as np
 
 from ...runtime.layer import Array
 from ..data.labels import read_labels
-from .base import (
+from ..parallel.mapping import Sample
+from .classification import Classification
+from .metrics import (
     Counts,
-    Finding,
-    Outputs,
-    Setup,
-    Size,
-    Task,
+    Metric,
+    Verdict,
     change_verdict,
     graded,
-    paired_counts,
     paired_shares,
 )
-from .classification import Classification
-from .metrics import Metric, Verdict
+from .task import Outputs, SampleScore, Task, TaskContext
 
 # Embeddings have round widths such as 128, 512 or 768; class counts seldom do.
 _ROUND_WIDTH = 64
@@ -29,32 +26,32 @@ _ROWS_AT_ONCE = 256
 class Embedding(Task):
     name = "embedding"
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.output, vector = next(iter(setup.outputs.items()))
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context)
+        self.output, vector = next(iter(context.outputs.items()))
         self.details = f"{vector.size} values in {self.output}"
         self.truth = None
-        if setup.labels is not None:
-            self.truth = np.array([x.text for x in read_labels(setup.labels, setup.samples)])
+        if context.labels is not None:
+            self.truth = np.array([x.text for x in read_labels(context.labels, context.samples)])
 
     @classmethod
-    def suits(cls, setup: Setup) -> bool:
-        if not Classification.suits(setup):
+    def suits(cls, context: TaskContext) -> bool:
+        if not Classification.suits(context):
             return False
-        (vector,) = setup.outputs.values()
+        (vector,) = context.outputs.values()
         is_unit = vector.min() < 0 and abs(np.linalg.norm(vector) - 1) < 1e-3
         is_round = vector.size % _ROUND_WIDTH == 0 and vector.size > _ROUND_WIDTH
-        has_classes = setup.labels is not None or setup.reading.names
+        has_classes = context.labels is not None or context.options.names
         is_softmax = vector.min() >= 0 and abs(vector.sum() - 1) < 1e-3
         return bool(is_unit or (is_round and not has_classes and not is_softmax))
 
-    def observe(self, position: int, size: Size, expected: Outputs, actual: Outputs) -> Finding:
+    def observe(self, sample: Sample, expected: Outputs, actual: Outputs) -> SampleScore:
         before, after = _unit(expected[self.output]), _unit(actual[self.output])
         cosine = min(float(before @ after), 1) if before.any() or after.any() else 1
         counts: Counts = {"cosines": [cosine]}
         if self.truth is not None:
             counts["vectors"] = [np.array([before, after], np.float32)]
-        return Finding(counts, -cosine, f"cosine {cosine:.5f}")
+        return SampleScore(counts, -cosine, f"cosine {cosine:.5f}")
 
     def metrics(self, counts: Counts) -> list[Metric]:
         cosines = counts["cosines"]
@@ -65,10 +62,9 @@ class Embedding(Task):
         if self.truth is None:
             return figures
         truth = self.truth[: len(cosines)]
-        right = (truth[_nearest(x)] == truth for x in np.stack(counts["vectors"], axis=1))
-        total = sum(paired_counts("nearest", *pair)["nearest"] for pair in zip(*right, strict=True))
+        right = [truth[_nearest(x)] == truth for x in np.stack(counts["vectors"], axis=1)]
         title = "nearest sample has the same label"
-        return [*paired_shares("nearest", title, {"nearest": total}), *figures]
+        return [*paired_shares("nearest", title, np.transpose(right)), *figures]
 
     def verdict(self, metrics: Mapping[str, Metric]) -> Verdict:
         sentence = "The mean cosine between the two models' embeddings is {}."

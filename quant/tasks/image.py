@@ -4,27 +4,23 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
-from PIL.Image import Image
 
 from ...runtime.layer import Array
 from ...runtime.preprocess import Preprocessing
 from ..analysis.metrics import decibels
-from .base import (
+from ..data.labels import label_images
+from ..parallel.mapping import Sample
+from .metrics import (
     Counts,
-    Finding,
-    Outputs,
-    Panel,
-    Setup,
-    Size,
-    Task,
+    Metric,
+    Verdict,
     change_verdict,
-    first_output,
     graded,
     paired_values,
 )
-from .metrics import Metric, Verdict
 from .pictures import difference_picture, planes_picture
-from .segmentation import covers_input, is_map, label_images
+from .segmentation import covers_input, is_map
+from .task import Outputs, Panel, SampleScore, Task, TaskContext
 
 # A difference of this share of the range is drawn at full strength.
 _PLAIN_DIFFERENCE = 0.1
@@ -37,36 +33,39 @@ def _is_image(array: Array) -> bool:
 class ImageToImage(Task):
     name = "image"
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        fits = map(_is_image, setup.outputs.values())
-        self.output = first_output(setup, fits, "an output of 1, 3 or 4 planes")
-        planes = setup.outputs[self.output]
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context)
+        self.output = context.first_output(_is_image, "an output of 1, 3 or 4 planes")
+        planes = context.outputs[self.output]
         self.black, self.white = _pixel_range(planes)
         self.details = f"pixels from {self.black:.4g} to {self.white:.4g} in {self.output}"
-        given = next(iter(setup.samples.preprocessing.values()), Preprocessing())
+        given = next(iter(context.samples.preprocessing.values()), Preprocessing())
         pixel = given.pixel if given.channels == len(planes) else None
         # What is done to a target, to line it up with the output.
         self.settings = replace(given, mean=(), norm=(1 / 255,), pixel=pixel, stride=0)
-        self.truth = None if setup.labels is None else label_images(setup)
+        self.truth = None
+        if context.labels is not None:
+            self.truth = label_images(context.labels_path, context.samples)
 
     @classmethod
-    def suits(cls, setup: Setup) -> bool:
-        first, *others = setup.outputs.values()
-        return not others and _is_image(first) and covers_input(first, setup.size)
+    def suits(cls, context: TaskContext) -> bool:
+        first, *others = context.outputs.values()
+        return not others and _is_image(first) and covers_input(first, context.size)
 
     def _pixels(self, outputs: Outputs) -> Array:
         """From 0 to 1, cut off as a saved image would be."""
         return ((outputs[self.output] - self.black) / (self.white - self.black)).clip(0, 1)
 
-    def observe(self, position: int, size: Size, expected: Outputs, actual: Outputs) -> Finding:
+    def observe(self, sample: Sample, expected: Outputs, actual: Outputs) -> SampleScore:
         before, after = self._pixels(expected), self._pixels(actual)
         psnr = _psnr(before, after)
         counts: Counts = {"psnr": [psnr]}
         if self.truth:
-            target = replace(self.settings, shape=before.shape[::-1]).load(self.truth[position])
+            target = replace(self.settings, shape=before.shape[::-1]).load(
+                self.truth[sample.position]
+            )
             counts["targets"] = [(_psnr(target, before), _psnr(target, after))]
-        return Finding(counts, -psnr, f"PSNR {psnr:.1f} dB")
+        return SampleScore(counts, -psnr, f"PSNR {psnr:.1f} dB")
 
     def metrics(self, counts: Counts) -> list[Metric]:
         figures = [
@@ -82,13 +81,11 @@ class ImageToImage(Task):
         verdict = graded(metrics["psnr_db"], 35, 28, "Against float's images, the PSNR is {}.")
         return change_verdict(metrics, "psnr", "PSNR", verdict, good=-0.3, fair=-1)
 
-    def draw(
-        self, picture: Image | None, size: Size, expected: Outputs, actual: Outputs
-    ) -> list[Panel]:
+    def draw(self, sample: Sample, expected: Outputs, actual: Outputs) -> list[Panel]:
         before, after = self._pixels(expected), self._pixels(actual)
         difference = np.abs(after - before).max(axis=0) / _PLAIN_DIFFERENCE
         return [
-            Panel("input", picture),
+            Panel("input", self.picture(sample)),
             Panel("float", planes_picture(before, self.settings.pixel)),
             Panel("int8", planes_picture(after, self.settings.pixel)),
             Panel("difference", difference_picture(difference)),

@@ -11,7 +11,7 @@ from ...runtime.threads import MAX_THREADS, thread_count
 from ..data.samples import Samples
 from ..parallel.mapping import map_samples
 from . import choose_task
-from .base import Outputs, Reading, Setup, describe_arrays, input_size
+from .task import Outputs, TaskContext, TaskOptions
 
 _UNSAFE_IN_NAMES = dict.fromkeys(map(ord, '<>:"/\\|?*'), "_")
 
@@ -23,17 +23,19 @@ class Prediction(NamedTuple):
 
 
 def predict(
-    graph: Graph, samples: Samples, reading: Reading, count: int | None, threads: int | None = None
+    graph: Graph,
+    samples: Samples,
+    options: TaskOptions,
+    count: int | None,
+    threads: int | None = None,
 ) -> Iterator[Prediction]:
     """Each sample's outputs, with up to `count` classes or boxes, or else a summary."""
     threads = thread_count(threads)
     net = Net(graph, min(threads, MAX_THREADS) if len(samples) == 1 else 1)
     task = None
     for sample, outputs in map_samples(lambda x: (x, net.run(x.inputs)), samples, threads):
-        task = task or choose_task(Setup(graph, samples, sample.inputs, outputs, reading))
-        size = input_size(sample.inputs)
-        lines = task.describe_source(sample.position, size, outputs, count)
-        yield Prediction(sample.name, outputs, lines or describe_arrays(outputs))
+        task = task or choose_task(TaskContext(graph, samples, sample.inputs, outputs, options))
+        yield Prediction(sample.name, outputs, task.describe(sample, outputs, count))
 
 
 def array_paths(target: Path, samples: Samples, outputs: list[str]) -> list[dict[str, Path]]:

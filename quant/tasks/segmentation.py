@@ -7,26 +7,21 @@ import numpy as np
 from PIL import Image
 
 from ...runtime.errors import DataError
-from ...runtime.images import IMAGE_SUFFIXES
 from ...runtime.layer import Array
 from ...runtime.preprocess.settings import Placement
-from ..data.labels import files_by_sample, one_each, only_file
-from .base import (
+from ..analysis.scoring import find_parts
+from ..data.labels import label_images
+from ..parallel.mapping import Sample
+from .metrics import (
     Counts,
-    Finding,
-    Outputs,
-    Panel,
-    Setup,
-    Size,
-    Task,
+    Metric,
+    Verdict,
     change_verdict,
-    first_output,
     graded,
     paired_values,
 )
-from .frames import Frames
-from .metrics import Metric, Verdict
 from .pictures import difference_picture, with_mask
+from .task import Outputs, Panel, SampleScore, Size, Task, TaskContext
 
 # In masks of labels, the pixels that do not count.
 _IGNORED = 255
@@ -43,33 +38,28 @@ def covers_input(array: Array, size: Size) -> bool:
     return array.ndim == 3 and is_map(array) and bool((array.shape[1:] >= least).all())
 
 
-def label_images(setup: Setup) -> list[Path]:
-    """For each sample, the image of its name in the folder of labels."""
-    index = files_by_sample(setup.labels_path, IMAGE_SUFFIXES)
-    return [only_file(files) for files in one_each(index, setup.samples, setup.labels_path)]
-
-
 class Segmentation(Task):
     name = "segmentation"
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        self.output = first_output(setup, map(is_map, setup.outputs.values()), "a map of scores")
-        scores = _planes(setup.outputs[self.output])
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context)
+        self.output = context.first_output(is_map, "a map of scores")
+        scores = _planes(context.outputs[self.output])
         self.classes = len(scores)
         # A single plane is the score of the foreground, as a probability or as a logit.
         self.cut = 0.5 if scores.min() >= 0 and scores.max() <= 1 else 0
         kind = f"{self.classes} classes" if self.classes > 1 else f"a mask above {self.cut}"
         self.details = f"{kind} in {self.output}"
-        self.frames = Frames(setup.samples)
-        self.truth = None if setup.labels is None else label_images(setup)
+        self.truth = None
+        if context.labels is not None:
+            self.truth = label_images(context.labels_path, context.samples)
 
     @classmethod
-    def suits(cls, setup: Setup) -> bool:
-        first, *others = setup.outputs.values()
-        if not covers_input(first, setup.size) or any(x.shape != first.shape for x in others):
+    def suits(cls, context: TaskContext) -> bool:
+        first, *others = context.outputs.values()
+        if not covers_input(first, context.size) or any(x.shape != first.shape for x in others):
             return False
-        return len(first) not in (1, 3) or _is_probability(setup)
+        return len(first) not in (1, 3) or _is_probability(context)
 
     def _mask(self, outputs: Outputs) -> Array:
         scores = _planes(outputs[self.output])
@@ -85,22 +75,22 @@ class Segmentation(Task):
 
     def _iou(self, areas: Array) -> float | None:
         # With one plane, only the foreground counts.
-        common, either = areas[:, self.classes == 1 :]
-        return (
-            100 * float(np.mean(common[either > 0] / either[either > 0])) if either.any() else None
-        )
+        common, either = areas[:, 1:] if self.classes == 1 else areas
+        present = either > 0
+        return 100 * float(np.mean(common[present] / either[present])) if present.any() else None
 
-    def observe(self, position: int, size: Size, expected: Outputs, actual: Outputs) -> Finding:
+    def observe(self, sample: Sample, expected: Outputs, actual: Outputs) -> SampleScore:
         before, after = self._mask(expected), self._mask(actual)
         counts: Counts = {"areas": self._areas(before, after), "pixels": before.size}
         changed = 1 - float(counts["areas"][0].sum()) / before.size
         if self.truth:
-            place = self.frames.placement(position, size)
-            truth = self._read_mask(self.truth[position], place, before.shape)
+            truth = self._read_mask(
+                self.truth[sample.position], self.placement(sample), before.shape
+            )
             counted = truth >= 0
             counts["float"] = self._areas(truth[counted], before[counted])
             counts["int8"] = self._areas(truth[counted], after[counted])
-        return Finding(counts, changed, f"{changed:.2%} of the pixels change their class")
+        return SampleScore(counts, changed, f"{changed:.2%} of the pixels change their class")
 
     def _read_mask(self, path: Path, place: Placement, shape: tuple[int, ...]) -> Array:
         """The label under each pixel of the output, and -1 where there is none."""
@@ -141,22 +131,20 @@ class Segmentation(Task):
         verdict = graded(metrics["mask_iou"], 90, 75, "The two models' masks have an IoU of {}.")
         return change_verdict(metrics, "miou", "Mean IoU", verdict)
 
-    def describe(self, size: Size, outputs: Outputs, count: int | None) -> list[str]:
+    def describe(self, sample: Sample, outputs: Outputs, count: int | None) -> list[str]:
         mask = self._mask(outputs)
         shares = np.bincount(mask.ravel()) / mask.size
         return [
-            f"{shares[index]:6.1%} of the pixels: {self.reading.class_name(index)}"
+            f"{shares[index]:6.1%} of the pixels: {self.options.class_name(index)}"
             for index in np.argsort(-shares, kind="stable")[: count or 5]
             if shares[index]
         ]
 
-    def draw(
-        self, picture: Image.Image | None, size: Size, expected: Outputs, actual: Outputs
-    ) -> list[Panel]:
+    def draw(self, sample: Sample, expected: Outputs, actual: Outputs) -> list[Panel]:
         before, after = self._mask(expected), self._mask(actual)
         return [
-            Panel("float", with_mask(picture, before)),
-            Panel("int8", with_mask(picture, after)),
+            Panel("float", with_mask(self.picture(sample), before)),
+            Panel("int8", with_mask(self.picture(sample), after)),
             Panel("pixels that differ", difference_picture(before != after)),
         ]
 
@@ -165,11 +153,9 @@ def _planes(scores: Array) -> Array:
     return scores.reshape(-1, *scores.shape[-2:])
 
 
-def _is_probability(setup: Setup) -> bool:
+def _is_probability(context: TaskContext) -> bool:
     """Whether the map comes out of a sigmoid or a softmax, and is not three planes of colour."""
-    from ..analysis.scoring import find_parts
-
-    name, scores = next(iter(setup.outputs.items()))
-    parts = find_parts(setup.graph, [name], dict.fromkeys(setup.graph.blob_names))
+    name, scores = next(iter(context.outputs.items()))
+    parts = find_parts(context.graph, [name], dict.fromkeys(context.graph.blob_names))
     is_one = len(scores) == 1 or np.allclose(scores.sum(axis=0), 1, atol=1e-3)
     return is_one and all(part.is_probability for part in parts)

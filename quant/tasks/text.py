@@ -8,21 +8,17 @@ import numpy as np
 from ...runtime.errors import DataError
 from ...runtime.layer import Array
 from ..data.labels import read_labels
-from .base import (
+from ..parallel.mapping import Sample
+from .metrics import (
     Counts,
-    Finding,
-    Outputs,
-    Setup,
-    Size,
-    Task,
+    Metric,
+    Verdict,
     change_verdict,
-    first_output,
     graded,
-    paired_counts,
     paired_shares,
     share,
 )
-from .metrics import Metric, Verdict
+from .task import Outputs, SampleScore, Task, TaskContext
 
 
 def _is_sequence(array: Array) -> bool:
@@ -36,32 +32,33 @@ def _names_blank(entry: str) -> bool:
 class Text(Task):
     name = "text"
 
-    def __init__(self, setup: Setup) -> None:
-        super().__init__(setup)
-        fits = map(_is_sequence, setup.outputs.values())
-        self.output = first_output(setup, fits, "a row of scores for each step")
-        scores = setup.outputs[self.output].squeeze()
+    def __init__(self, context: TaskContext) -> None:
+        super().__init__(context)
+        self.output = context.first_output(_is_sequence, "a row of scores for each step")
+        scores = context.outputs[self.output].squeeze()
         picks, last = scores.argmax(axis=1), scores.shape[1] - 1
         # PyTorch and Paddle put the blank first, TensorFlow last. It fills most steps.
         self.blank = last if (picks == last).sum() > (picks == 0).sum() else 0
         self.characters = self._characters(last + 1)
         self.details = f"CTC over {last + 1} classes in {self.output}, blank {self.blank}"
         self.truth = None
-        if setup.labels is not None:
-            if not self.reading.names:
+        if context.labels is not None:
+            if not self.options.names:
                 raise DataError("labels of text need the model's characters: give --names")
-            self.truth = [x.text for x in read_labels(setup.labels, setup.samples, free_text=True)]
+            self.truth = [
+                x.text for x in read_labels(context.labels, context.samples, free_text=True)
+            ]
 
     @classmethod
-    def suits(cls, setup: Setup) -> bool:
-        first, *others = setup.outputs.values()
-        if others or not _is_sequence(first) or setup.size[0] <= setup.size[1]:
+    def suits(cls, context: TaskContext) -> bool:
+        first, *others = context.outputs.values()
+        if others or not _is_sequence(first) or context.size[0] <= context.size[1]:
             return False
         scores = first.squeeze()
         return bool(np.isin(scores.argmax(axis=1), (0, scores.shape[1] - 1)).mean() > 0.2)
 
     def _characters(self, classes: int) -> list[str]:
-        if not (characters := list(self.reading.names)):
+        if not (characters := list(self.options.names)):
             return [f"[{index}]" for index in range(classes)]
         if len(characters) == classes - 2:
             # PP-OCR's dictionaries leave out the space, which is its last class.
@@ -73,7 +70,7 @@ class Text(Task):
             characters.insert(self.blank, "")
         if len(characters) != classes:
             raise DataError(
-                f"{len(self.reading.names)} characters do not fit the model's {classes} classes"
+                f"{len(self.options.names)} characters do not fit the model's {classes} classes"
             )
         return characters
 
@@ -83,7 +80,7 @@ class Text(Task):
         starts = picks[(np.diff(picks, prepend=-1) != 0) & (picks != self.blank)]
         return [self.characters[index] for index in starts]
 
-    def observe(self, position: int, size: Size, expected: Outputs, actual: Outputs) -> Finding:
+    def observe(self, sample: Sample, expected: Outputs, actual: Outputs) -> SampleScore:
         before, after = self._read(expected), self._read(actual)
         blocks = SequenceMatcher(None, before, after, autojunk=False).get_matching_blocks()
         common, length = sum(block.size for block in blocks), max(len(before), len(after))
@@ -92,15 +89,15 @@ class Text(Task):
         texts = "".join(before).strip(), "".join(after).strip()
         note = f"float: {texts[0]!r}; int8: {texts[1]!r}"
         if self.truth:
-            truth = self.truth[position]
-            counts |= paired_counts("accuracy", texts[0] == truth, texts[1] == truth)
+            truth = self.truth[sample.position]
+            counts["right"] = [[text == truth for text in texts]]
             note += f"; label: {truth!r}"
-        return Finding(counts, length - common, note)
+        return SampleScore(counts, length - common, note)
 
     def metrics(self, counts: Counts) -> list[Metric]:
         title = "characters in common with float"
         return [
-            *(paired_shares("accuracy", "right strings", counts) if self.truth else []),
+            *(paired_shares("accuracy", "right strings", counts["right"]) if self.truth else []),
             share("agreement", "same string as float", counts["agreed"], counts["samples"]),
             share("character_agreement", title, counts["common"], counts["characters"]),
         ]
@@ -112,5 +109,5 @@ class Text(Task):
         verdict = graded(metrics["agreement"], 95, 85, sentence)
         return change_verdict(metrics, "accuracy", "The share of right strings", verdict)
 
-    def describe(self, size: Size, outputs: Outputs, count: int | None) -> list[str]:
+    def describe(self, sample: Sample, outputs: Outputs, count: int | None) -> list[str]:
         return ["".join(self._read(outputs)) or "(no text)"]

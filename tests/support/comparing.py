@@ -6,8 +6,9 @@ import numpy as np
 
 from ncnnq.quant import Plan, calibrate, compare, open_samples
 from ncnnq.quant.convert import convert
+from ncnnq.quant.parallel.mapping import Sample
 from ncnnq.quant.tasks import choose_task
-from ncnnq.quant.tasks.base import Reading, Setup
+from ncnnq.quant.tasks.task import TaskContext, TaskOptions
 from ncnnq.runtime.layers.elementwise import ReLU
 from ncnnq.runtime.preprocess import Preprocessing
 from support.corpus import CORPUS, about
@@ -30,19 +31,25 @@ def analyse(graph, int8, data, preprocessing=None):
     return compare(graph, int8, data, preprocessing, layers=True, threads=1).analysis
 
 
-def task_for(outputs, size=(64, 64), data=None, preprocessing=None, labels=None, **reading):
+def task_for(outputs, size=(64, 64), data=None, preprocessing=None, labels=None, **options):
     """The task that is chosen for a model with these outputs."""
     graph = graph_of(*(ReLU(name, ["data"], [name]) for name in outputs))
     data = data or [np.zeros((3, *size[::-1]), np.float32)]
     samples = open_samples(data, graph, preprocessing)
-    return choose_task(Setup(graph, samples, samples[0], outputs, Reading(**reading), labels))
+    return choose_task(
+        TaskContext(graph, samples, samples[0], outputs, TaskOptions(**options), labels)
+    )
+
+
+def sample(position=0, size=(64, 64)):
+    return Sample(position, "", {"data": np.zeros((3, *size[::-1]), np.float32)})
 
 
 def score(task, pairs, size=(64, 64)):
     """The task's metrics for pairs of the float and the int8 model's outputs."""
     counts = {}
     for position, (expected, actual) in enumerate(pairs):
-        for key, value in task.observe(position, size, expected, actual).counts.items():
+        for key, value in task.observe(sample(position, size), expected, actual).counts.items():
             counts[key] = counts[key] + value if key in counts else value
     return {figure.name: figure.value for figure in task.metrics(counts)}
 

@@ -5,6 +5,7 @@ import shlex
 from collections.abc import Iterable, Sequence
 
 import numpy as np
+from msgspec.structs import replace
 
 from ....runtime.layer import Array, Layer
 from ....runtime.layers.primitives import INT8_MAX, quantize
@@ -21,9 +22,9 @@ from ...plan.decisions import has_int8_form, is_int8
 from ...reports.findings import LayerAnalysis, LayerError
 from ..checks import clipped_count
 from ..pair import Pair
+from .alignment import AlignedLayer, Aligner, Blobs, noise_ratio, weights_differ
+from .dequantization import dequantized, input_scales, with_clips, with_float_outputs
 from .matching import float_name, match_blobs
-from .twins import coding_scales, float_twin, handing_floats, with_clips
-from .walk import Blobs, Step, Walk, noise_ratio, weights_differ
 
 HISTOGRAM_BINS = 96
 # Both models' blobs are held, several times over.
@@ -33,17 +34,17 @@ _MOST_VALUES = 2**27
 _MOST_KEPT, _LEAST_BLAME, _ENOUGH_LEFT = 8, 0.04, 0.25
 
 
-class _Study:
+class _Analyser:
     def __init__(self, pair: Pair, samples: Samples, threads: int) -> None:
         self.pair, self.threads = pair, threads
         graph, first = pair.float_graph, samples[0]
-        self.matches = match_blobs(pair, float_twin(pair.int8_graph), first)
+        self.matches = match_blobs(pair, dequantized(pair.int8_graph), first)
         sources = {mine: graph.producer(blob) for mine, blob in self.matches.items()}
         int8 = with_clips(pair.int8_graph, sources, pair.int8_inputs(first))
-        self.twin, self.alone = Net(float_twin(int8), 1), Net(handing_floats(int8), 1)
-        self.scales = coding_scales(pair.int8_graph)
+        self.dequantized, self.alone = Net(dequantized(int8), 1), Net(with_float_outputs(int8), 1)
+        self.scales = input_scales(pair.int8_graph)
         sizes = {name: x.shape for name, x in first.items()}
-        self.shapes = self.twin.shapes({pair.int8_names[k]: v for k, v in sizes.items()})
+        self.shapes = self.dequantized.shapes({pair.int8_names[k]: v for k, v in sizes.items()})
         needed = pair.int8_graph.needed_for(pair.int8_names[name] for name in pair.measured)
         self.layers = [x for x in needed if is_int8(x) and x.outputs[0] in self.shapes]
         self.samples = sensitivity_samples(
@@ -55,12 +56,12 @@ class _Study:
         self.inputs = list(map_samples(lambda x: x.inputs, self.samples, threads))
         self.expected = list(ordered_map(lambda x: net.run(x, wanted), self.inputs, threads))
 
-    def align(self) -> tuple[bool, list[Step]]:
-        pair, graph = self.pair, self.twin.graph
+    def align(self) -> tuple[bool, list[AlignedLayer]]:
+        pair, graph = self.pair, self.dequantized.graph
         truths = {mine: [x[blob] for x in self.expected] for mine, blob in self.matches.items()}
         pinned = {graph.origin(pair.int8_names[name]) for name in pair.measured}
         inputs = [pair.int8_inputs(x) for x in self.inputs]
-        return Walk(self.twin, self.layers, inputs, truths, pinned, self.threads).steps()
+        return Aligner(self.dequantized, self.layers, inputs, truths, pinned, self.threads).align()
 
     def run_alone(self, layer: Layer, inputs: Blobs) -> Array:
         """The layer's float output in int8 arithmetic."""
@@ -70,40 +71,38 @@ class _Study:
             inputs = {name: quantize(inputs[name], self.scales[layer])}
         return np.nan_to_num(self.alone.run(inputs, layer.outputs[:1])[layer.outputs[0]])
 
-    def accumulated(self, steps: Sequence[Step]) -> list[float | None]:
-        """Each layer's noise ratio within the whole int8 model."""
+    def accumulated(self, alignment: Sequence[AlignedLayer]) -> dict[str, float]:
+        """The SQNR of each matched layer's output within the whole int8 model."""
         net = Net(self.pair.int8_graph, 1)
         wanted = list(dict.fromkeys(name for layer in self.layers for name in layer.inputs))
 
-        def energies(index: int) -> list[tuple[float, float]]:
-            blobs, rows = net.run(self.pair.int8_inputs(self.inputs[index]), wanted), []
-            for layer, step in zip(self.layers, steps, strict=True):
-                if layer.outputs[0] in self.matches:
-                    found = self.run_alone(layer, {name: blobs[name] for name in layer.inputs})
-                    truth = self.expected[index][self.matches[layer.outputs[0]]]
-                    found = step.back(found)
-                    rows.append((energy(truth), energy(found - truth.reshape(found.shape))))
-            return rows
+        def energies(index: int) -> dict[str, tuple[float, float]]:
+            blobs, sums = net.run(self.pair.int8_inputs(self.inputs[index]), wanted), {}
+            for layer, aligned in zip(self.layers, alignment, strict=True):
+                if blob := self.matches.get(layer.outputs[0]):
+                    found = aligned.back(self.run_alone(layer, {x: blobs[x] for x in layer.inputs}))
+                    truth = self.expected[index][blob].reshape(found.shape)
+                    sums[layer.outputs[0]] = energy(truth), energy(found - truth)
+            return sums
 
-        by_sample = list(ordered_map(energies, range(len(self.inputs)), self.threads))
-        sums = iter(np.sum(by_sample, axis=0).tolist())
-        return [
-            decibels(*next(sums)) if x.outputs[0] in self.matches else None for x in self.layers
-        ]
+        rows = list(ordered_map(energies, range(len(self.inputs)), self.threads))
+        return {name: decibels(*map(float, np.sum([x[name] for x in rows], 0))) for name in rows[0]}
 
-    def measure(self, layer: Layer, step: Step, accumulated: float | None) -> LayerError:
+    def measure(
+        self, layer: Layer, aligned: AlignedLayer, accumulated: dict[str, float]
+    ) -> LayerError:
         """Its `blame` is still its own noise ratio, not yet a share of all layers'."""
         blob = self.matches.get(layer.outputs[0])
         own = effect = None
         if blob:
-            found = [step.back(self.run_alone(layer, x)) for x in step.inputs]
+            found = [aligned.back(self.run_alone(layer, x)) for x in aligned.inputs]
             own = decibels(1, noise_ratio([x[blob] for x in self.expected], found))
             shaped = (
                 {blob: y.reshape(x[blob].shape)} for x, y in zip(self.expected, found, strict=True)
             )
             effect = self.sensitivity.noise([blob], shaped)
         histogram, clipped, scale = Histogram(), 0, self.scales.get(layer)
-        for inputs in step.inputs:
+        for inputs in aligned.inputs:
             values = np.nan_to_num(inputs[layer.inputs[0]], posinf=0, neginf=0)
             histogram.add(values)
             clipped += clipped_count(values * np.float32(scale)) if scale else 0
@@ -114,7 +113,7 @@ class _Study:
             float_name=float_name(self.pair.float_graph, layer, blob),
             multiply_adds=multiply_adds(layer, self.shapes),
             own_sqnr_db=own,
-            accumulated_sqnr_db=accumulated,
+            accumulated_sqnr_db=accumulated.get(layer.outputs[0]),
             effect_sqnr_db=None if effect is None else decibels(1, effect),
             blame=effect or 0,
             threshold=INT8_MAX / scale if scale else None,
@@ -130,24 +129,24 @@ def analyse_layers(
     """Measure each int8 layer on a few of the samples."""
     if not any(map(is_int8, pair.int8_graph)):
         return LayerAnalysis(0, False, False, [], [], "", 0, 0)
-    study = _Study(pair, samples, threads)
+    analyser = _Analyser(pair, samples, threads)
     report = progress or (lambda *_: None)
-    report("layers", 0, len(study.layers))
-    rescaled, steps = study.align()
-    jobs = zip(study.layers, steps, study.accumulated(steps), strict=True)
-    layers = []
-    for layer in ordered_map(lambda job: study.measure(*job), jobs, threads):
+    report("layers", 0, len(analyser.layers))
+    rescaled, alignment = analyser.align()
+    accumulated, layers = analyser.accumulated(alignment), []
+    jobs = zip(analyser.layers, alignment, strict=True)
+    for layer in ordered_map(lambda job: analyser.measure(*job, accumulated), jobs, threads):
         layers.append(layer)
-        report("layers", len(layers), len(steps))
+        report("layers", len(layers), len(alignment))
     total = sum(layer.blame for layer in layers) or 1
-    layers = [layer._replace(blame=layer.blame / total) for layer in layers]
+    layers = [replace(layer, blame=layer.blame / total) for layer in layers]
     kept = _worth_keeping(layers)
     names = list(dict.fromkeys(layer.float_name for layer in kept if layer.float_name))
-    work = sum(multiply_adds(x, study.shapes) for x in pair.int8_graph if has_int8_form(x))
+    work = sum(multiply_adds(x, analyser.shapes) for x in pair.int8_graph if has_int8_form(x))
     return LayerAnalysis(
-        samples=len(study.samples),
+        samples=len(analyser.samples),
         rescaled=rescaled,
-        other_weights=weights_differ(steps),
+        other_weights=weights_differ(alignment),
         layers=layers,
         keep_float=names,
         keep_float_arguments=keep_float_arguments(names),

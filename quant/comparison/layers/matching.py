@@ -16,31 +16,31 @@ _LEAST_CORRELATION = 0.5
 _MOST_PIXELS = 4096
 
 
-def match_blobs(pair: Pair, twin: Graph, inputs: Mapping[str, Array]) -> dict[str, str]:
+def match_blobs(pair: Pair, dequantized: Graph, inputs: Mapping[str, Array]) -> dict[str, str]:
     """By each int8 layer's output, the float model's blob with the same meaning, if it has one.
 
     Optimizers keep the names of blobs. Two converters do not, and then the values decide.
     """
     graph, theirs = pair.float_graph, pair.int8_inputs(inputs)
     shapes = Net(graph, 1).shapes({name: x.shape for name, x in inputs.items()})
-    twin_shapes = Net(twin, 1).shapes({name: x.shape for name, x in theirs.items()})
-    blobs = [x.outputs[0] for x in pair.int8_graph if is_int8(x) and x.outputs[0] in twin_shapes]
+    their_shapes = Net(dequantized, 1).shapes({name: x.shape for name, x in theirs.items()})
+    blobs = [x.outputs[0] for x in pair.int8_graph if is_int8(x) and x.outputs[0] in their_shapes]
 
     def alike(mine: str, blob: str) -> bool:
-        return mine in shapes and _squeezed(shapes[mine]) == _squeezed(twin_shapes[blob])
+        return mine in shapes and _squeezed(shapes[mine]) == _squeezed(their_shapes[blob])
 
     if all(alike(blob, blob) for blob in blobs):
         return {blob: blob for blob in blobs}
     named = {x.outputs[0] for x in graph if not isinstance(x, Input | Split)}
     candidates = {blob: [x for x in shapes if x in named and alike(x, blob)] for blob in blobs}
     wanted = dict.fromkeys(name for names in candidates.values() for name in names)
-    expected, found = Net(graph, 1).run(inputs, wanted), Net(twin, 1).run(theirs, blobs)
+    expected, found = Net(graph, 1).run(inputs, wanted), Net(dequantized, 1).run(theirs, blobs)
     matches = {}
     for blob, names in candidates.items():
         scores = {name: _correlation(expected[name], found[blob]) for name in names}
         best = max(scores, key=scores.__getitem__, default=None)
         # A name can be a coincidence, as both converters may number their blobs.
-        if blob in scores and graph.producer(blob).name == twin.producer(blob).name:
+        if blob in scores and graph.producer(blob).name == dequantized.producer(blob).name:
             matches[blob] = blob
         elif best and scores[best] >= _LEAST_CORRELATION:
             matches[blob] = blob if scores.get(blob, 0) >= scores[best] - 1e-3 else best

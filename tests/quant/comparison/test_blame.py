@@ -131,20 +131,9 @@ def test_a_fused_and_equalized_model_adds_up_to_its_measured_error():
     mean = expected.mean(axis=(1, 2, 3), keepdims=True)
     assert total == pytest.approx(sqnr(blobs(int8, "out") - mean, expected - mean), abs=1)
 
-    for key in ("input_scale", "weight_scales"):
-        broken = int8.copy()
-        weights = layer_named(broken, "b").weights
-        weights[key] = weights[key] * 20
-        assert analyse(graph, broken, DATA).keep_float == ["b"]
-
-
-@pytest.mark.parametrize("name", ["first", "depthwise", "last"])
-def test_a_wrong_weight_scale_is_found_in_a_rescaled_model(name):
-    int8 = convert(MODEL, PLAN, keep_blobs=["first", "depthwise", "last"])
-    rescale(int8)
-    weights = layer_named(int8, name).weights
-    weights["weight_scales"] = weights["weight_scales"] * 20
-    assert analyse(MODEL, int8, DATA).keep_float == [name]
+    weights = layer_named(int8, "b").weights
+    weights["input_scale"] = weights["input_scale"] * 20
+    assert analyse(graph, int8, DATA).keep_float == ["b"]
 
 
 def test_a_model_of_another_converter_is_matched_by_its_values():

@@ -1,5 +1,6 @@
 import json
 import tracemalloc
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -45,6 +46,30 @@ def test_the_thread_count_changes_no_figure():
     one, three = (compare(MODEL, INT8, DATA, layers=True, threads=n).to_dict() for n in (1, 3))
     for key in ("metrics", "outputs", "worst", "analysis"):
         assert one[key] == three[key]
+
+
+def test_the_order_of_the_samples_changes_no_figure():
+    labels = [0, 1, 2, 3, 4] * 2
+    forth, back = (compare(MODEL, INT8, DATA[::x], labels=labels[::x]) for x in (1, -1))
+    assert back.metrics == pytest.approx(forth.metrics)
+    assert [9 - x.position for x in back.worst] == [x.position for x in forth.worst]
+
+
+def types_by_key(content):
+    if isinstance(content, dict):
+        return {key: types_by_key(value) for key, value in content.items()}
+    if isinstance(content, list):
+        return [types_by_key(value) for value in content[:1]]
+    return "number" if type(content) in (int, float) else type(content)
+
+
+def test_the_json_has_all_that_release_0_1_0_wrote():
+    old = json.loads((Path(__file__).parent / "compare-0.1.0.json").read_bytes())
+    result = compare(MODEL, INT8, DATA, labels=[0, 1, 2, 3, 4] * 2, layers=True)
+    new = json.loads(result.to_json())
+    assert types_by_key(new) == types_by_key(old)
+    assert new == result.to_dict()
+    assert new["metrics"] == pytest.approx(old["metrics"], rel=0.01)
 
 
 def test_a_model_against_itself_has_finite_figures():

@@ -17,14 +17,14 @@ def files(tmp_path):
     return [path.rename(path.with_name(name)) for path, name in zip(saved, NAMES, strict=True)]
 
 
-def classes(files, labels, count=5, **reading):
+def classes(files, labels, count=5, **options):
     """`labels` is a folder, or the text of a file."""
     if isinstance(labels, str):
         path = files[0].parents[1] / "labels.txt"
         path.write_bytes(labels.encode())
         labels = path
     outputs = {"out": noise((count,))}
-    return task_for(outputs, data=files, preprocessing="imagenet", labels=labels, **reading).truth
+    return task_for(outputs, data=files, preprocessing="imagenet", labels=labels, **options).truth
 
 
 @pytest.mark.parametrize(
@@ -60,7 +60,10 @@ def test_labels_by_name(files):
         ("a cat.png 1.000\ndog, 2.png 0\n鱼.png 2", r"labels.txt:1: .*not one class number"),
         ("a cat.png 1 2\ndog, 2.png 0\n鱼.png 2", r"labels.txt:1: .*not one class number"),
         ("a cat.png\ndog, 2.png\n鱼.png", r"labels.txt:1: .*FILE LABEL"),
-        ("a cat.png 4\ndog, 2.png 0\n鱼.png 2\n鱼.png 1", r":4: .*another label at .*:3"),
+        (
+            "a cat.png 4\ndog, 2.png 0\n鱼.png 2\n鱼.png 1",
+            r"two labels: '2' at .*:3 and '1' at .*:4",
+        ),
         ("file,label\na cat.png,1,5", ":2: it has more columns"),
         ("4\n0", "2 labels without file names, for 3 samples"),
         ("", "no label for 3"),

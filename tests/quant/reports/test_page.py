@@ -6,6 +6,7 @@ import pytest
 from PIL import Image
 
 from ncnnq.quant import compare
+from ncnnq.quant.reports.columns import format_table
 from ncnnq.runtime.preprocess import Preprocessing
 from support.comparing import to_int8
 from support.graphs import graph_of
@@ -73,3 +74,9 @@ def test_each_task_draws_its_results(tmp_path, options, pictures):
     result = compare(graph, to_int8(graph, files, SETTINGS), files, SETTINGS, **options)
     drawn = Page(result.to_html()).pictures("jpeg")
     assert [Image.open(io.BytesIO(x)).size for x in drawn] == [(480, 360)] * pictures
+
+
+def test_text_tables_keep_names_whole_and_aligned():
+    long = "[bold]:smile:" + "x" * 300
+    lines = format_table(("name", "n"), [(long, "1"), ("层", "22")], "<>").splitlines()
+    assert lines[1:] == [f"{long}   1", f"层{' ' * len(long)}22"]

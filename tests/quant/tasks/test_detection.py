@@ -159,12 +159,12 @@ def labelled(tmp_path):
     exif[0x0112] = 6
     Image.new("RGB", (100, 200)).save(photo, exif=exif)
 
-    def run(name, text, **reading):
+    def run(name, text, **options):
         (path := tmp_path / name).parent.mkdir(exist_ok=True)
         path.write_bytes(text.encode())
         settings, found = Preprocessing((64, 64), resize="letterbox"), rows((16, 24, 32, 40, 1, 1))
         labels = path if path.suffix == ".json" else path.parent
-        task = task_for(found, (64, 64), [photo], settings, labels, decoder=own_rows, **reading)
+        task = task_for(found, (64, 64), [photo], settings, labels, decoder=own_rows, **options)
         return score(task, [(found, found)])["map_float"]
 
     return run
@@ -206,7 +206,9 @@ def test_coco_labels(labelled):
     assert labelled("all.json", as_text) == pytest.approx(100)
     assert labelled("all.json", json.dumps(content), names=["dog", "cat"]) == 0
     for text in ("[]", "{", as_text.replace("25", "NaN"), json.dumps(content | {"categories": []})):
-        with pytest.raises(DataError, match=r"all.json: cannot read it as COCO"):
+        with pytest.raises(
+            DataError, match=r"all.json: (cannot use this COCO|image 7 has a faulty)"
+        ):
             labelled("all.json", text)
 
 

@@ -3,10 +3,10 @@ import pytest
 from PIL import Image
 from scipy.stats import binomtest
 
-from ncnnq.quant.tasks.base import paired_counts, paired_shares, share
+from ncnnq.quant.tasks.metrics import paired_shares, share
 from ncnnq.runtime import DataError, ModelError
 from ncnnq.runtime.preprocess import Preprocessing
-from support.comparing import score, task_for
+from support.comparing import sample, score, task_for
 from support.graphs import noise
 from support.pipeline import save_pictures
 
@@ -52,10 +52,10 @@ def test_intervals_are_wilsons(hits, total):
 
 def test_the_interval_of_a_change_covers_the_truth():
     rng, covered = np.random.default_rng(0), 0
-    outcomes = [paired_counts("x", *pair)["x"] for pair in ((1, 1), (1, 0), (0, 1), (0, 0))]
+    outcomes = [(1, 1), (1, 0), (0, 1), (0, 0)]
     for _ in range(1000):
-        counts = rng.multinomial(200, [0.7, 0.06, 0.03, 0.21]) @ np.array(outcomes)
-        low, high = paired_shares("x", "", {"x": counts})[2].interval
+        right = rng.choice(outcomes, 200, p=[0.7, 0.06, 0.03, 0.21])
+        low, high = paired_shares("x", "", right)[2].interval
         covered += low <= -3 <= high
     assert 930 < covered < 975
 
@@ -117,9 +117,9 @@ def test_ctc_strings():
     )
     data = [noise((3, 4, 8))] * 2
     task = task_for(before, data=data, labels=["aa b"] * 2, names=[*"abc"])
-    assert task.describe((8, 4), before, None) == ["aa b"]
+    assert task.describe(sample(), before, None) == ["aa b"]
     for names in (["blank", *"abc "], [*"-abc "], [*"abc "], [*"abc ."]):
-        assert task_for(before, data=data, names=names).describe((8, 4), before, None) == ["aa b"]
+        assert task_for(before, data=data, names=names).describe(sample(), before, None) == ["aa b"]
     metrics = score(task, [(before, shifted), (before, other)])
     assert (metrics["agreement"], metrics["character_agreement"]) == (50, 100 * 7 / 8)
     assert (metrics["accuracy_float"], metrics["accuracy_int8"]) == (100, 50)

@@ -10,7 +10,7 @@ from .inputs import PARSERS
 
 
 @dataclass(frozen=True)
-class ReadingOptions:
+class TaskArguments:
     task: Annotated[
         str,
         typer.Option(

@@ -1,4 +1,4 @@
-"""Other forms of an int8 model's layers, with which each layer can be studied alone."""
+"""Other forms of an int8 model's layers, with which each layer can be measured alone."""
 
 from collections.abc import Mapping
 
@@ -18,15 +18,15 @@ from ...auto.affine import activation_of
 from ...plan.decisions import is_int8
 
 
-def float_twin(graph: Graph) -> Graph:
+def dequantized(graph: Graph) -> Graph:
     """The int8 model without the rounding of its blobs. Its weights stay as they were rounded."""
-    scales = coding_scales(graph)
+    scales = input_scales(graph)
     return Graph(
         _in_float(x, scales.get(x, 0)) if is_int8(x) else _passing_floats(x) for x in graph
     )
 
 
-def handing_floats(graph: Graph) -> Graph:
+def with_float_outputs(graph: Graph) -> Graph:
     """The int8 model, but with each layer giving floats."""
     layers = [_passing_floats(layer) for layer in graph]
     for layer in layers:
@@ -70,7 +70,7 @@ def _bounded_sides(layer: Layer | None) -> int:
     return int(isinstance(layer, ReLU) or fused == Activation.RELU)
 
 
-def coding_scales(graph: Graph) -> dict[Layer, float]:
+def input_scales(graph: Graph) -> dict[Layer, float]:
     """For each layer with a fixed input scale, the scale at which its input is really rounded.
 
     Where an earlier layer hands it int8, that layer's scale counts, whether or not the two agree.
@@ -101,18 +101,18 @@ def _divided(values: Array, scales: Array) -> Array:
 
 
 def _in_float(layer: Layer, input_scale: float) -> Layer:
-    twin = layer.copy()
-    if isinstance(twin, SelfScaling):
-        for matrix in twin.matrices():
-            scales = twin.weights.pop(matrix.scales.name)
-            twin.weights[matrix.name] = _divided(twin.weights[matrix.name], scales)
-        twin.int8_scale_term = 0
-    elif isinstance(twin, Quantizable):
-        if (weight := twin.weights["weight"]).dtype == np.int8:
-            scales = per_channel(twin.filter_scales(), weight.ndim)
-            twin.weights["weight"] = _divided(weight, scales)
-        if isinstance(twin, Convolution):
+    layer = layer.copy()
+    if isinstance(layer, SelfScaling):
+        for matrix in layer.matrices():
+            scales = layer.weights.pop(matrix.scales.name)
+            layer.weights[matrix.name] = _divided(layer.weights[matrix.name], scales)
+        layer.int8_scale_term = 0
+    elif isinstance(layer, Quantizable):
+        if (weight := layer.weights["weight"]).dtype == np.int8:
+            scales = per_channel(layer.filter_scales(), weight.ndim)
+            layer.weights["weight"] = _divided(weight, scales)
+        if isinstance(layer, Convolution):
             # On int8, the pad value is a level.
-            twin.pad_value = int(twin.pad_value) / (input_scale or 1)
-        twin.int8_scale_term = 0
-    return twin
+            layer.pad_value = int(layer.pad_value) / (input_scale or 1)
+        layer.int8_scale_term = 0
+    return layer

@@ -3,22 +3,23 @@
 import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from functools import reduce
 from typing import Any
 
 import numpy as np
 
 from ...runtime.errors import ModelError
 from ...runtime.execution.ncnn_wheel import StockNet
-from ...runtime.graph import Graph
 from ...runtime.layer import Array
 from ...runtime.net import Net
 from ..analysis.metrics import cosine, decibels, energy
 from ..calibration.histogram import non_finite_error
 from ..parallel.mapping import Sample
 from ..reports.findings import Example, OutputError
-from ..tasks.base import Counts, Outputs, Task, input_size
-from .checks import InputWatch
+from ..tasks.metrics import Counts
+from ..tasks.task import Outputs, Task
+from .checks import InputObserver
 from .pair import Pair
 
 ENGINES = ("ncnnq", "ncnn")
@@ -35,13 +36,11 @@ class Runner:
     threads: int = 1
 
     def __post_init__(self) -> None:
-        self.nets = self._open(self.pair.float_graph), self._open(self.pair.int8_graph)
+        kind = StockNet if self.engine == "ncnn" else Net
+        self.nets = [kind(x, self.threads) for x in (self.pair.float_graph, self.pair.int8_graph)]
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.pair, self.engine, self.threads)
-
-    def _open(self, graph: Graph) -> Net | StockNet:
-        return StockNet(graph, self.threads) if self.engine == "ncnn" else Net(graph, self.threads)
 
     def run_float(self, inputs: Mapping[str, Array]) -> Outputs:
         return _run(self.nets[0], inputs, self.pair.fetched)
@@ -64,59 +63,45 @@ def _run(net: Net | StockNet, inputs: Mapping[str, Array], outputs: Iterable[str
 
 
 @dataclass
-class Tally:
+class Totals:
     """What some samples showed. It holds no blob, so it stays small."""
 
     # For each measured blob: the energies of the float result, the int8 result and their
     # difference; and the largest difference.
     energies: Array
     peaks: Array
+    # The task's, the input observer's, `seconds` of both models and `non_finite` samples.
     counts: Counts
-    # For each sample: how long each model took.
-    seconds: list[tuple[float, float]]
     # Each with the harm done to its task's result.
     worst: list[tuple[float, Example]]
-    # Samples for which the int8 model gave NaN or infinity.
-    non_finite: int = 0
-    watched: Counts = field(default_factory=dict)
 
-    def merge(self, other: "Tally") -> "Tally":
+    def merge(self, other: "Totals") -> "Totals":
         self.energies += other.energies
         self.peaks = np.maximum(self.peaks, other.peaks)
-        for mine, theirs in ((self.counts, other.counts), (self.watched, other.watched)):
-            for key, value in theirs.items():
-                if key in mine:
-                    mine[key] += value
-                else:
-                    mine[key] = value
-        self.seconds += other.seconds
+        for key, value in other.counts.items():
+            if key in self.counts:
+                self.counts[key] += value
+            else:
+                self.counts[key] = value
         ranked = sorted(self.worst + other.worst, key=lambda item: (-item[0], item[1].sqnr_db))
         self.worst = ranked[:WORST_SAMPLES]
-        self.non_finite += other.non_finite
         return self
 
     def outputs(self, names: list[str]) -> list[OutputError]:
-        return [
-            OutputError(name, cosine(*energy), decibels(energy[0], energy[2]), peak)
-            for name, energy, peak in zip(
-                names, self.energies.tolist(), self.peaks.tolist(), strict=True
-            )
-        ]
+        rows = zip(names, self.energies.tolist(), self.peaks.tolist(), strict=True)
+        return [OutputError(name, cosine(*x), decibels(x[0], x[2]), peak) for name, x, peak in rows]
 
 
 @dataclass
 class ScoringJob:
     runner: Runner
     task: Task
-    watch: InputWatch
+    observer: InputObserver
 
-    def score_chunk(self, chunk: Iterator[Sample]) -> Tally:
-        tally = self.score(next(chunk))
-        for sample in chunk:
-            tally.merge(self.score(sample))
-        return tally
+    def score_chunk(self, chunk: Iterator[Sample]) -> Totals:
+        return reduce(Totals.merge, map(self.score, chunk))
 
-    def score(self, sample: Sample) -> Tally:
+    def score(self, sample: Sample) -> Totals:
         pair = self.runner.pair
         start = time.perf_counter()
         expected = self.runner.run_float(sample.inputs)
@@ -129,23 +114,21 @@ class ScoringJob:
                 raise non_finite_error(pair.float_graph, sample.inputs, name)
             actual[name] = _shaped_like(name, expected[name], actual[name])
             if not math.isfinite(found := energy(actual[name])):
-                actual[name] = np.nan_to_num(actual[name], posinf=0, neginf=0)
+                actual[name] = finite(actual[name])
                 found, non_finite = energy(actual[name]), True
             difference = actual[name] - expected[name]
             energies.append((signal, found, energy(difference)))
             peaks.append(max(float(difference.max()), -float(difference.min())))
-        finding = self.task.observe(sample.position, input_size(sample.inputs), expected, actual)
+        score = self.task.observe(sample, expected, actual)
         sqnr = min(decibels(signal, noise) for signal, _, noise in energies)
-        example = Example(sample.position, sample.name, sqnr, finding.note)
-        return Tally(
-            np.array(energies),
-            np.array(peaks),
-            finding.counts,
-            [seconds],
-            [(finding.harm, example)],
-            non_finite,
-            self.watch.observe(sample.position, pair.int8_inputs(sample.inputs)),
-        )
+        example = Example(sample.position, sample.name, sqnr, score.note)
+        counts = score.counts | {"seconds": [seconds], "non_finite": int(non_finite)}
+        counts |= self.observer.observe(sample.position, pair.int8_inputs(sample.inputs))
+        return Totals(np.array(energies), np.array(peaks), counts, [(score.harm, example)])
+
+
+def finite(array: Array) -> Array:
+    return np.nan_to_num(array, posinf=0, neginf=0)
 
 
 def _shaped_like(name: str, expected: Array, actual: Array) -> Array:

@@ -11,10 +11,8 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from ....runtime.graph import Graph
 from ....runtime.layer import Array, Layer
 from ....runtime.layers.convolution import Convolution
-from ....runtime.layers.weighted import Quantizable
 from ....runtime.net import Net
 from ....runtime.threads import ordered_map
 from ...analysis.metrics import energy
@@ -24,10 +22,9 @@ Blobs = dict[str, Array]
 
 # Rounded weights alone miss less than the first share of a blob's energy, and never the second.
 _SOUND_MISS, _FAULTY_MISS = 0.01, 0.03
-# A map or a repair is believed if it leaves less than this share of the miss.
+# A map is believed if it leaves less than this share of the miss.
 _EXPLAINED = 0.1
 _LEAST_RESCALING = 0.05
-_MOST_SEARCHES, _SEARCH_SAMPLES = 3, 4
 
 
 class ChannelMap(NamedTuple):
@@ -67,7 +64,7 @@ class ChannelMap(NamedTuple):
         return ((found - self.offset) / self.gain).clip(self.low, self.high)
 
 
-class Step(NamedTuple):
+class AlignedLayer(NamedTuple):
     """One layer's inputs in each sample, and the map of its output."""
 
     inputs: list[Blobs]
@@ -86,10 +83,10 @@ def noise_ratio(truths: Sequence[Array], found: Sequence[Array]) -> float:
 
 
 @dataclass
-class Walk:
-    """Runs the int8 model's float twin, and puts the truth back after each int8 layer."""
+class Aligner:
+    """Runs the dequantized model, and puts the float model's values back after each int8 layer."""
 
-    twin: Net
+    net: Net
     layers: Sequence[Layer]
     inputs: Sequence[Blobs]
     # By a layer's output, the float model's values in each sample. `pinned` blobs must keep them.
@@ -97,110 +94,62 @@ class Walk:
     pinned: Container[str]
     threads: int
 
-    def steps(self) -> tuple[bool, list[Step]]:
-        """Whether the model is rescaled, and a step for each layer.
+    def align(self) -> tuple[bool, list[AlignedLayer]]:
+        """Whether the model is rescaled, and each layer's inputs and map.
 
         A map would hide a fault in one layer's weights. But a rescaling always shows in two
         layers: the one that makes it, and the one that undoes it.
         """
-        plain, _ = self._run(self.twin, rescaled=False)
-        if sum(step.miss > _SOUND_MISS for step in plain) < 2:
+        plain = self._run(rescaled=False)
+        if sum(aligned.miss > _SOUND_MISS for aligned in plain) < 2:
             return False, plain
-        mapped, known = self._run(self.twin, rescaled=True)
-        if not any(map(_shows_rescaling, plain, mapped)):
-            return False, plain
-        misses = zip(self.layers, mapped, strict=True)
-        for layer in [layer for layer, step in misses if step.miss > _FAULTY_MISS][:_MOST_SEARCHES]:
-            if mended := self._mended(layer, known[:_SEARCH_SAMPLES]):
-                mapped, known = self._run(Net(mended, 1), rescaled=True)
-                break
+        mapped = self._run(rescaled=True)
         if sum(map(_shows_rescaling, plain, mapped)) < 2 or weights_differ(mapped):
             return False, plain
         return True, mapped
 
-    def _run(self, twin: Net, rescaled: bool) -> tuple[list[Step], list[Blobs]]:
-        known, steps = [dict(blobs) for blobs in self.inputs], []
+    def _run(self, rescaled: bool) -> list[AlignedLayer]:
+        known, layers = [dict(blobs) for blobs in self.inputs], []
         for layer in self.layers:
-            results = self._results(twin, layer, known)
-            step, ideal = self._step(layer, results, rescaled)
+            results = self._results(layer, known)
+            aligned, ideal = self._fit(layer, results, rescaled)
             for blobs, result, value in zip(known, results, ideal, strict=True):
                 blobs.update(result | {layer.outputs[0]: value})
-            steps.append(step)
-        return steps, known
+            layers.append(aligned)
+        return layers
 
-    def _results(self, twin: Net, layer: Layer, known: Sequence[Blobs]) -> list[Blobs]:
+    def _results(self, layer: Layer, known: Sequence[Blobs]) -> list[Blobs]:
         """The layer's inputs and outputs in each sample."""
-        between = twin.graph.needed_for(layer.outputs, known[0])
+        between = self.net.graph.needed_for(layer.outputs, known[0])
         entries = sorted({name for x in between for name in x.inputs if name in known[0]})
-        run = partial(twin.run, outputs=list(dict.fromkeys(layer.inputs + layer.outputs)))
+        run = partial(self.net.run, outputs=list(dict.fromkeys(layer.inputs + layer.outputs)))
         given = [{name: blobs[name] for name in entries} for blobs in known]
         return list(ordered_map(run, given, self.threads))
 
-    def _step(self, layer: Layer, results: list[Blobs], rescaled: bool) -> tuple[Step, list[Array]]:
-        """The step, and the layer's output as it should be."""
+    def _fit(
+        self, layer: Layer, results: list[Blobs], rescaled: bool
+    ) -> tuple[AlignedLayer, list[Array]]:
+        """The layer's map, and its output as it should be."""
         blob = layer.outputs[0]
         inputs = [{name: result[name] for name in layer.inputs} for result in results]
         found = [result[blob] for result in results]
         if blob not in self.truths:
-            return Step(inputs), found
+            return AlignedLayer(inputs), found
         truths = [x.reshape(y.shape) for x, y in zip(self.truths[blob], found, strict=False)]
         if not rescaled or blob in self.pinned:
-            return Step(inputs, None, noise_ratio(truths, found)), truths
+            return AlignedLayer(inputs, None, noise_ratio(truths, found)), truths
         fitted = ChannelMap.fit(layer, truths, found)
         miss = noise_ratio(truths, [fitted.back(x) for x in found])
-        return Step(inputs, fitted, miss), [x * fitted.gain + fitted.offset for x in truths]
-
-    def _mended(self, layer: Layer, known: Sequence[Blobs]) -> Graph | None:
-        """The twin with one factor on the weights of this layer or one before, if that mends it.
-
-        A wrong weight scale looks like a rescaling that nothing undoes. Its map would pass the
-        fault on to later layers, and the blame with it.
-        """
-        from scipy.optimize import minimize_scalar
-
-        graph, anchors = self.twin.graph, {x.outputs[0] for x in self.layers}
-        between = graph.needed_for(layer.outputs, anchors - {layer.outputs[0]})
-        near = {blob for x in between for blob in x.inputs + x.outputs} & anchors
-        before = [x for x in graph.needed_for(layer.outputs) if x.outputs[0] in anchors]
-        # Those that feed it directly come last, and then the layer itself.
-        before.sort(key=lambda x: x.outputs[0] in near)
-        suspects = [x for x in before if isinstance(x, Quantizable)]
-
-        def scaled(suspect: Layer, octaves: float) -> Graph:
-            twin = graph.copy()
-            weights = twin.producer(suspect.outputs[0]).weights
-            weights["weight"] = weights["weight"] * np.float32(2.0**octaves)
-            return twin
-
-        def miss(suspect: Layer, octaves: float) -> float:
-            stale = set(suspect.outputs)
-            for other in graph:
-                if stale.intersection(other.inputs):
-                    stale.update(other.outputs)
-            kept = [{k: v for k, v in blobs.items() if k not in stale} for blobs in known]
-            results = self._results(Net(scaled(suspect, octaves), 1), layer, kept)
-            return self._step(layer, results, rescaled=True)[0].miss
-
-        trials = []
-        for suspect in suspects[-_MOST_SEARCHES:]:
-            start = min(range(-7, 8), key=partial(miss, suspect))
-            best = minimize_scalar(
-                partial(miss, suspect), bounds=(start - 1, start + 1), options={"xatol": 0.005}
-            )
-            trials.append((best.fun, best.x, suspect))
-        if not trials:
-            return None
-        least, octaves, culprit = min(trials, key=lambda trial: trial[0])
-        return scaled(culprit, octaves) if least < _EXPLAINED * miss(culprit, 0) else None
+        return AlignedLayer(inputs, fitted, miss), [x * fitted.gain + fitted.offset for x in truths]
 
 
-def weights_differ(steps: Sequence[Step]) -> bool:
+def weights_differ(layers: Sequence[AlignedLayer]) -> bool:
     """Whether most layers miss more than rounding explains, as after further training."""
-    misses = [step.miss > _FAULTY_MISS for step in steps]
-    return sum(misses) > max(len(steps) / 2, 1)
+    misses = [aligned.miss > _FAULTY_MISS for aligned in layers]
+    return sum(misses) > max(len(layers) / 2, 1)
 
 
-def _shows_rescaling(plain: Step, mapped: Step) -> bool:
+def _shows_rescaling(plain: AlignedLayer, mapped: AlignedLayer) -> bool:
     """Whether gains other than 1 explain what a layer seems to miss."""
     if not mapped.channel_map or plain.miss < _SOUND_MISS:
         return False

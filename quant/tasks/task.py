@@ -1,0 +1,164 @@
+"""What a task is: how one kind of model's outputs are read, scored and drawn."""
+
+import os
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from PIL import ExifTags, Image
+
+from ...runtime.errors import DataError, ModelError
+from ...runtime.files import StrPath
+from ...runtime.graph import Graph
+from ...runtime.layer import Array
+from ...runtime.preprocess.settings import Placement
+from ..data.labels import read_names
+from ..data.samples import Samples
+from ..data.sources import ImageFile
+from ..parallel.mapping import Sample
+from .metrics import Counts, Metric, Notice, Verdict, graded
+from .pictures import input_picture
+
+Outputs = dict[str, Array]
+# The width and the height of a network's input.
+Size = tuple[int, int]
+Labels = StrPath | Sequence[Any] | None
+
+# The score from which a box counts, unless the user gives another.
+CONFIDENCE = 0.25
+# The EXIF orientations that swap the width and the height.
+_SIDEWAYS = (5, 6, 7, 8)
+
+
+class TaskOptions:
+    """What the user says about a model's outputs."""
+
+    def __init__(
+        self,
+        task: str = "auto",
+        names: StrPath | Sequence[str] | None = None,
+        decoder: Any = None,
+        anchors: Sequence[float] | None = None,
+        confidence: float = CONFIDENCE,
+    ) -> None:
+        if not 0 < confidence < 1:
+            raise DataError(f"the confidence must be between 0 and 1, not {confidence}")
+        self.task, self.decoder, self.confidence = task, decoder, confidence
+        self.names = read_names(names) if isinstance(names, str | os.PathLike) else [*(names or ())]
+        self.anchors: list[float] = [] if anchors is None else np.ravel(anchors).tolist()
+
+    def class_name(self, index: int) -> str:
+        return self.names[index] if 0 <= index < len(self.names) else f"class {index}"
+
+
+class TaskContext(NamedTuple):
+    """What a task is made from. The inputs and the outputs are those of the first sample."""
+
+    graph: Graph
+    samples: Samples
+    inputs: Mapping[str, Array]
+    outputs: Outputs
+    options: TaskOptions
+    labels: Labels = None
+
+    @property
+    def size(self) -> Size:
+        return input_size(self.inputs)
+
+    @property
+    def shapes(self) -> str:
+        return ", ".join(f"{name} {array.shape}" for name, array in self.outputs.items())
+
+    @property
+    def labels_path(self) -> StrPath:
+        if not isinstance(self.labels, str | os.PathLike):
+            raise DataError("for this task, the labels must be given as a path")
+        return self.labels
+
+    def first_output(self, fits: Callable[[Array], bool], needs: str) -> str:
+        for name, array in self.outputs.items():
+            if fits(array):
+                return name
+        raise ModelError(f"this task needs {needs}, but the model gives {self.shapes}")
+
+
+class SampleScore(NamedTuple):
+    """What one sample showed. The report draws those with the most harm."""
+
+    counts: Counts
+    harm: float = 0
+    note: str = ""
+
+
+class Panel(NamedTuple):
+    title: str
+    picture: Image.Image | None = None
+    lines: Sequence[str] = ()
+
+
+class Task:
+    """Any model: only the outputs' values are compared. Subclasses know what they mean."""
+
+    name: ClassVar[str] = "outputs"
+    details = ""
+
+    def __init__(self, context: TaskContext) -> None:
+        self.options, self.preprocessing = context.options, context.samples.preprocessing
+        self._images = [
+            next((source for source in row.values() if isinstance(source, ImageFile)), None)
+            for row in context.samples.rows
+        ]
+
+    @classmethod
+    def suits(cls, context: TaskContext) -> bool:
+        """Whether to choose this task for a model when the user names none."""
+        return True
+
+    def observe(self, sample: Sample, expected: Outputs, actual: Outputs) -> SampleScore:
+        return SampleScore({})
+
+    def metrics(self, counts: Counts) -> list[Metric]:
+        return []
+
+    def notices(self, counts: Counts) -> Iterable[Notice]:
+        return ()
+
+    def verdict(self, metrics: Mapping[str, Metric]) -> Verdict:
+        return graded(metrics["sqnr_db"], 20, 12, "The worst output has an SQNR of {}.")
+
+    def describe(self, sample: Sample, outputs: Outputs, count: int | None) -> list[str]:
+        """One model's result in words, with at most `count` entries or the usual number."""
+        return [f"{name}: {_describe_array(array)}" for name, array in outputs.items()]
+
+    def draw(self, sample: Sample, expected: Outputs, actual: Outputs) -> list[Panel]:
+        return [
+            Panel("input", self.picture(sample)),
+            Panel("float", lines=self.describe(sample, expected, 5)),
+            Panel("int8", lines=self.describe(sample, actual, 5)),
+        ]
+
+    def picture(self, sample: Sample) -> Image.Image | None:
+        return input_picture(sample.inputs, self.preprocessing)
+
+    def placement(self, sample: Sample) -> Placement:
+        """Where the sample's file lies in the input, by its header. An array is its own picture."""
+        if (source := self._images[sample.position]) is None:
+            size = input_size(sample.inputs)
+            return Placement(size, size, size, (0, 0))
+        with Image.open(source.path) as image:
+            # A PNG's own method decodes all pixels, in search of a late EXIF chunk.
+            sideways = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _SIDEWAYS
+            width, height = image.size[::-1] if sideways else image.size
+        return source.preprocessing.placement(width, height)
+
+
+def _describe_array(array: Array) -> str:
+    shape = "x".join(map(str, array.shape))
+    if not array.size:
+        return shape
+    return f"{shape}, from {array.min():.4g} to {array.max():.4g}, mean {array.mean():.4g}"
+
+
+def input_size(inputs: Mapping[str, Array]) -> Size:
+    shape = next((array.shape for array in inputs.values() if array.ndim == 3), (1, 1, 1))
+    return shape[2], shape[1]
