@@ -19,7 +19,7 @@ from .graph import Graph
 from .layer import Array, Shape
 from .layers.convolution import Convolution
 from .layers.wiring import Input
-from .threads import MAX_THREADS, thread_count
+from .threads import COMPILER_LOCK, MAX_THREADS, thread_count
 
 if TYPE_CHECKING:
     from .compiler.executable import StepTime
@@ -83,17 +83,17 @@ class Net:
     @property
     def _engine(self) -> "Engine":
         if self._started is None:
-            # The compiler is imported by the first run, so that commands start quickly.
-            from .execution.engine import Engine
-
             if not self.graph:
                 raise ModelError("no model is loaded")
             for layer in self.graph:
                 if any(weight.name not in layer.weights for weight in layer.weight_layout()):
                     raise layer.error("it has no weights yet: call load_model")
-            engine = Engine(self.graph)
-            # Another thread may have got here first.
-            self._started = self._started or engine
+            with COMPILER_LOCK:
+                # The compiler is imported by the first run, so that commands start quickly.
+                from .execution.engine import Engine
+
+                # Another thread may have got here first.
+                self._started = self._started or Engine(self.graph)
         return self._started
 
     @overload
@@ -148,7 +148,8 @@ class Net:
 
     def shapes(self, input_shapes: Mapping[str, Shape]) -> dict[str, Shape]:
         """The shape of every blob that can be computed and whose shape the inputs' decide."""
-        from .execution.engine import infer_shapes
+        with COMPILER_LOCK:
+            from .execution.engine import infer_shapes
 
         return infer_shapes(self.graph, input_shapes)
 

@@ -1,6 +1,7 @@
 """How many threads there are, and mapping over them in order."""
 
 import os
+import threading
 from collections import deque
 from collections.abc import Callable, Generator, Iterable
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -14,6 +15,16 @@ Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 MAX_THREADS = 1024
+
+# Held to import the compiler, to trace and to call LLVM. A fork waits for it, since the child
+# would inherit their inner locks without the thread that holds them.
+COMPILER_LOCK = threading.RLock()
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=COMPILER_LOCK.acquire,
+        after_in_parent=COMPILER_LOCK.release,
+        after_in_child=COMPILER_LOCK.release,
+    )
 
 
 def thread_count(threads: int | None = None) -> int:

@@ -31,6 +31,13 @@ def derived(weight: Array, purpose: Hashable, make: Callable[[], T]) -> T:
     return known[key]
 
 
+def freeze(weight: Array) -> None:
+    """Make writing into it an error, since what was derived from it would not follow."""
+    weight.flags.writeable = False
+    if isinstance(weight.base, np.ndarray):
+        weight.base.flags.writeable = False
+
+
 def aligned_empty(shape: Shape, dtype: Any) -> Array:
     """An array that starts on a cache line, so that no vector straddles two."""
     size = np.dtype(dtype).itemsize

@@ -40,7 +40,8 @@ class Executable:
             self._steps, (p.buffer for p in self._results)
         )
         self._bases = ctypes.c_int64 * (FIRST_SLOT + len(sources) + len(outputs))
-        self._jobs: dict[int, Job] = {}
+        self._job = Job(self._steps, self._offsets)
+        self._words = self._job.load(target)
 
     @property
     def kernel_names(self) -> list[str]:
@@ -48,10 +49,8 @@ class Executable:
 
     def run(self, inputs: Sequence[Array], threads: int) -> list[Array]:
         """`inputs` are float32, and dense in the shapes of the sources."""
-        if threads not in self._jobs:
-            self._jobs[threads] = Job(self._steps, self._offsets, threads, self._target)
         results = self._new_results()
-        self._start(self._jobs[threads], [*inputs, *results])
+        self._start(self._words, [*inputs, *results], threads)
         if not self._lends:
             return results
         if ARENA.lent[0] is not self._results:
@@ -60,10 +59,11 @@ class Executable:
 
     def profile(self, inputs: Sequence[Array], threads: int, repeats: int) -> list[StepTime]:
         """The median time of each step, from runs that stop after each."""
-        jobs = [Job([step], self._offsets, threads, self._target) for step in self._steps]
+        jobs = [Job([step], self._offsets) for step in self._steps]
+        loaded = [job.load(self._target) for job in jobs]
         arrays = [*inputs, *self._new_results()]
         self.run(inputs, threads)
-        times = [[self._start(job, arrays) for job in jobs] for _ in range(repeats)]
+        times = [[self._start(words, arrays, threads) for words in loaded] for _ in range(repeats)]
         medians = np.median(times, axis=0).tolist()
         return list(map(StepTime, (step.layer for step in self._steps), self.kernel_names, medians))
 
@@ -71,11 +71,11 @@ class Executable:
         places = [] if self._lends else self._results
         return [aligned_empty(p.layout.shape, DTYPE[p.format.encoding]) for p in places]
 
-    def _start(self, job: Job, arrays: Sequence[Array]) -> float:
-        arena = ARENA.reserve(self._arena_bytes + job.control_bytes)
+    def _start(self, words: Array, arrays: Sequence[Array], threads: int) -> float:
+        arena = ARENA.reserve(self._arena_bytes + self._job.control_bytes(threads))
         bases = self._bases(0, arena, *map(address_of, arrays))
         started = time.perf_counter()
-        run_job(job.address, bases, arena + self._arena_bytes, job.threads, self._target)
+        run_job(address_of(words), bases, arena + self._arena_bytes, threads, self._target)
         return time.perf_counter() - started
 
     def _lend(self, place: Place) -> Array:

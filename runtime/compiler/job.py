@@ -1,76 +1,100 @@
 """Steps as the table of words that native code reads."""
 
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from ..kernels import runner
 from ..kernels.calling import ABSOLUTE, address_of, argument_words
 from ..kernels.ir import CACHE_LINE
-from ..kernels.jit import function_address
+from ..kernels.jit import Kernel, function_address
 from ..kernels.target import Target
 from ..layer import Array
-from .steps import Argument, Buffer, Place, Step, Table, parts
-from .workers import yield_function
+from .steps import Argument, Buffer, Loadable, Place, Step, Table, parts
 
 # A run's table of base addresses has 0, the arena, then the inputs and the outputs.
-_ARENA, FIRST_SLOT = 1, 2
+ARENA_SLOT, FIRST_SLOT = 1, 2
 # Below this cost a step is over before a second thread could have fetched its share.
 _SMALLEST_SHARED_COST = 6_000
 _TASK_COST = 40_000
 
 
-class Job:
-    """The words that the runner reads: a header, the steps, then the steps' arguments."""
+class Link(NamedTuple):
+    """The address of `pointee` is still to be added to this word."""
 
-    def __init__(
-        self,
-        steps: Sequence[Step],
-        offsets: dict[Buffer, int],
-        threads: int,
-        target: Target,
-    ) -> None:
-        self.threads, self._offsets = threads, offsets
-        # The words point into the steps' arrays and into these tables.
-        self._steps = steps
-        self._tables: list[Array] = []
-        words = [0] * (runner.JOB_WORDS + runner.STEP_WORDS * len(steps))
-        tasks = after = 0
+    word: int
+    pointee: Kernel | Array | Loadable
+
+
+class Job(Loadable):
+    """The words that the runner reads: a header, the steps, then the steps' arguments.
+
+    They hold no address and suit any number of threads, so an object file can carry them too.
+    """
+
+    def __init__(self, steps: Sequence[Step], offsets: dict[Buffer, int]) -> None:
+        self._offsets, self.step_count = offsets, len(steps)
+        self.words = [0] * (runner.JOB_WORDS + runner.STEP_WORDS * len(steps))
+        self.links: list[Link] = []
+        self._loaded: list[Array] = []
         for index, step in enumerate(steps):
-            share = _tasks_per_thread(step, threads)
             record = runner.JOB_WORDS + runner.STEP_WORDS * index
-            words[record + runner.FUNCTION] = function_address(step.kernel, target)
-            words[record + runner.ARGUMENTS] = 8 * len(words)
-            words[record + runner.UNITS] = step.units
-            words[record + runner.TASKS_PER_THREAD] = share
-            words[record + runner.AFTER] = after
+            self.links.append(Link(record + runner.FUNCTION, step.kernel))
+            self.words[record + runner.ARGUMENTS] = 8 * len(self.words)
+            self.words[record + runner.UNITS] = step.units
+            self.words[record + runner.TASKS] = _worthwhile_tasks(step)
+            self.words[record + runner.MOST_PER_THREAD] = step.most_tasks
+            self.words[record + runner.OVERLAPS_NEXT] = int(step.overlaps_next)
             for argument in step.arguments:
-                words += self._words(argument)
-            tasks += share * threads or 1
-            after = after if step.overlaps_next else tasks
-        scratch = CACHE_LINE * parts(max(step.scratch_bytes for step in steps), CACHE_LINE)
-        words[runner.STEP_COUNT], words[runner.THREADS] = len(steps), threads
-        words[runner.TOTAL_TASKS], words[runner.SCRATCH_BYTES] = tasks, scratch
-        words[runner.YIELD_FUNCTION] = yield_function()
-        self.memory = np.array(words, np.int64)
-        self.address = address_of(self.memory)
-        self.control_bytes = runner.control_bytes(len(steps), threads) + threads * scratch
+                self._append(argument)
+        scratch = max((step.scratch_bytes for step in steps), default=0)
+        self.scratch_bytes = CACHE_LINE * parts(scratch, CACHE_LINE)
+        self.words[runner.STEP_COUNT] = len(steps)
+        self.words[runner.SCRATCH_BYTES] = self.scratch_bytes
 
-    def _words(self, argument: Argument) -> Sequence[int]:
-        if isinstance(argument, Table):
-            self._tables.append(np.array(argument.words, np.int64))
-            return (address_of(self._tables[-1]),)
-        if not isinstance(argument, Place):
-            return argument_words(argument)
-        buffer, start = argument.buffer, argument.layout.offset * argument.format.item_bytes
-        if buffer.array is not None:
-            return ABSOLUTE, address_of(buffer.array) + start
-        return (buffer.slot, start) if buffer.slot else (_ARENA, self._offsets[buffer] + start)
+    def control_bytes(self, threads: int) -> int:
+        """What a run needs for its counters and for each thread's scratch."""
+        return runner.counter_bytes(self.step_count, threads) + threads * self.scratch_bytes
+
+    def load(self, target: Target) -> Array:
+        """The words with this process's addresses. They are valid while the job lives."""
+        words = self.words.copy()
+        for word, pointee in self.links:
+            if isinstance(pointee, Loadable):
+                pointee = pointee.load(target)
+                self._loaded.append(pointee)
+            if isinstance(pointee, np.ndarray):
+                words[word] += address_of(pointee)
+            else:
+                words[word] += function_address(pointee, target)
+        return np.array(words, np.int64)
+
+    def _append(self, argument: Argument) -> None:
+        if isinstance(argument, int | float):
+            self.words += argument_words(argument)
+        elif isinstance(argument, Table):
+            self._point(np.array(argument.words, np.int64))
+        elif not isinstance(argument, Place):
+            self.words.append(ABSOLUTE)
+            self._point(argument)
+        else:
+            buffer, start = argument.buffer, argument.layout.offset * argument.format.item_bytes
+            if buffer.array is not None:
+                self.words.append(ABSOLUTE)
+                self._point(buffer.array, start)
+            elif buffer.slot:
+                self.words += buffer.slot, start
+            else:
+                self.words += ARENA_SLOT, self._offsets[buffer] + start
+
+    def _point(self, pointee: Array | Loadable, offset: int = 0) -> None:
+        self.links.append(Link(len(self.words), pointee))
+        self.words.append(offset)
 
 
-def _tasks_per_thread(step: Step, threads: int) -> int:
+def _worthwhile_tasks(step: Step) -> int:
     """0 leaves the whole step to the caller's thread."""
-    if threads == 1 or step.units == 1 or step.cost < _SMALLEST_SHARED_COST:
+    if step.units == 1 or step.cost < _SMALLEST_SHARED_COST:
         return 0
-    wanted = int(step.cost / threads / _TASK_COST)
-    return max(min(wanted, step.units // threads, step.most_tasks), 1)
+    return max(min(int(step.cost / _TASK_COST), step.units), 1)

@@ -10,7 +10,6 @@ from ..kernels.gemm import STEP_BYTES, Gemm
 from ..kernels.program import Encoding
 from ..kernels.target import Target
 from ..kernels.window import Window
-from ..layer import Array
 from .constants import derived
 from .lower_winograd import choose_tile_size, winograd_step
 from .nodes import Anchor, Convolution, Pool, Product, View
@@ -50,8 +49,7 @@ def anchor_step(node: Anchor, work: Work, read: Read, pooled: Format, target: Ta
     assert isinstance(node, Convolution)
     if node.groups == len(node.weight) and node.weight.shape[1] == 1 and node.groups > 1:
         source = read(x, natural_format(x))
-        weights = derived(node.weight, "depthwise", lambda: pack_depthwise(node.weight))
-        return _window_step(node, "weigh", source, work, weights, target)
+        return _window_step(node, "weigh", source, work, pack_depthwise(node.weight), target)
     return _convolution_step(node, work, read, target)
 
 
@@ -60,7 +58,7 @@ def _window_step(
     combine: Literal["weigh", "max", "sum"],
     source: Place,
     work: Work,
-    weights: Array,
+    weights: Argument,
     target: Target,
 ) -> Step:
     height, out_width, channels = node.shape
@@ -117,16 +115,9 @@ def _convolution_step(node: Convolution, work: Work, read: Read, target: Target)
         for x in range(0, kernel_w, merged)
     ]
     columns = choose_columns(outputs // node.groups, dot, target)
-
-    def pack() -> Array:
-        filters = node.weight.transpose(0, 2, 3, 1).reshape(
-            node.groups, columns.channels, len(taps), -1
-        )
-        return pack_panels(filters, dot, columns, offset_input=encoding == "u8")
-
-    panels = derived(node.weight, (dot, encoding, columns, merged, node.groups), pack)
+    panels = pack_panels(node.weight, dot, columns, len(taps), offset_input=encoding == "u8")
     blocks = [
-        [group * channel_bytes, (group * columns.blocks + block) * panels[0, 0].nbytes]
+        [group * channel_bytes, (group * columns.blocks + block) * panels.block_bytes]
         + [group * columns.channels + first for first in firsts]
         for group in range(node.groups)
         for block, firsts in enumerate(columns.firsts())

@@ -9,9 +9,9 @@ from ..kernels.target import Target
 from ..kernels.winograd import VARIANTS, Winograd
 from ..layer import Array
 from ..layers.primitives import INT8_MAX
-from .constants import aligned_empty, derived
+from .constants import derived
 from .nodes import Convolution, Geometry
-from .packing import WEIGHT_TYPE, Columns, pack_panels
+from .packing import WEIGHT_TYPE, Columns, Packing, in_cells, panel_channels
 from .programs import Work
 from .steps import Place, Step, parts, power_of_two_below
 from .tiling import choose_columns, choose_rows, lookahead_pace, product_cycles
@@ -72,26 +72,19 @@ def _is_exact(node: Convolution, size: int) -> bool:
     return largest * INT8_MAX < 2 ** (31 - VARIANTS[size].lost_bits)
 
 
-def _pack(weight: Array, size: int, dot: Dot, columns: Columns) -> Array:
-    """(blocks, points, steps, lanes). The nine taps are packed first, as they are fewer."""
+def _packing(weight: Array, size: int, dot: Dot, columns: Columns) -> Packing:
     variant = VARIANTS[size]
     matrix = np.array(variant.filter_matrix) / (variant.gain if dot == "float" else 1)
-    transform = np.kron(matrix, matrix).astype(np.float32)
-    by_tap = weight.reshape(len(weight), 1, -1, 9).transpose(3, 0, 1, 2)
-    taps = pack_panels(by_tap, dot, columns).view(WEIGHT_TYPE[dot])
-    panels = aligned_empty((columns.blocks, len(transform), *taps.shape[2:]), taps.dtype)
-    for block, points in enumerate(panels.reshape(*panels.shape[:2], -1)):
-        # float32 holds the integer form exactly.
-        np.matmul(transform, taps[:, block].reshape(9, -1), out=points, casting="unsafe")
-    return panels
+    depth = in_cells(np.arange(0, weight[0].size, 9)[None], DEPTH[dot])
+    transform = np.kron(matrix, matrix)
+    return Packing(weight, WEIGHT_TYPE[dot], panel_channels(columns), depth, 0, transform)
 
 
 def winograd_step(node: Convolution, size: int, source: Place, work: Work, target: Target) -> Step:
     (height, width, outputs), channels, dot = node.shape, node.weight.shape[1], _dot(node)
     columns = choose_columns(outputs, dot, target)
-    panels = derived(
-        node.weight, ("winograd", size, columns), lambda: _pack(node.weight, size, dot, columns)
-    )
+    panels = _packing(node.weight, size, dot, columns)
+    points = len(panels.transform)
     across = parts(width, size)
     tiles = across * parts(height, size)
     rows = choose_rows(tiles, columns.vectors, dot, target)
@@ -100,7 +93,7 @@ def winograd_step(node: Convolution, size: int, source: Place, work: Work, targe
     kernel = Winograd(size, dot, rows, columns.vectors, columns.width, input_width, program)
 
     run = STEP_BYTES * parts(channels, DEPTH[dot])
-    tile_bytes = CACHE_LINE * (parts(panels.shape[1] * run, CACHE_LINE) + 1)
+    tile_bytes = CACHE_LINE * (parts(points * run, CACHE_LINE) + 1)
     bytes_per_tile = tile_bytes + kernel.product_bytes(target)
     # Each span reads all the weights again, so large weights call for long spans.
     room = max(_SPAN_BYTES, panels.nbytes // 4)
@@ -110,13 +103,13 @@ def winograd_step(node: Convolution, size: int, source: Place, work: Work, targe
         kernel,
         [
             *(source, panels, np.array(columns.firsts(), np.int64)),
-            *(*source.strides[:2], channels, run, tile_bytes, panels[0, 0].nbytes),
+            *(*source.strides[:2], channels, run, tile_bytes, panels.panel_bytes),
             *(height, width, across, tiles, span, columns.blocks),
             lookahead_pace(columns, span // rows),
             *words,
         ],
         spans * columns.blocks,
-        tiles * panels.shape[1] * columns.blocks * columns.vectors * (run / STEP_BYTES + 8),
+        tiles * points * columns.blocks * columns.vectors * (run / STEP_BYTES + 8),
         scratch_bytes=span * bytes_per_tile,
         # Every task that starts within a span transforms its inputs again.
         most_tasks=max(spans // _FEWEST_SPANS_TO_SHARE, 1),

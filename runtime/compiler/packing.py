@@ -1,16 +1,87 @@
 """Weights in the order that the kernels read them."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
+from ..kernels.calling import call
 from ..kernels.dots import DEPTH, Dot
+from ..kernels.pack import NumberType, Pack
 from ..kernels.program import UNSIGNED_OFFSET
+from ..kernels.target import Target
 from ..layer import Array
-from .constants import aligned_empty
-from .steps import parts
+from .constants import aligned_empty, derived
+from .steps import Loadable, parts
 
 WEIGHT_TYPE = {"float": np.float32, "words": np.int16, "bytes": np.int8}
+
+
+@dataclass(frozen=True, eq=False)
+class Packing(Loadable):
+    """A layout of weights, which the `Pack` kernel carries out here or in a compiled model.
+
+        packed[block, step, lane, k] = weight[channels[block, lane]].flat[depth[step, k]]
+
+    A depth of -1 stands for a zero. With a `sum_factor`, each block starts with an int32 for each
+    lane: that multiple of the sum of the lane's integer weights.
+
+    With a `transform` of (points, taps), a depth is the first of that many adjacent weights, and
+    a block is one such panel for each point.
+    """
+
+    weight: Array
+    dtype: Any
+    channels: Array
+    depth: Array
+    sum_factor: int | None = None
+    transform: Array = field(default_factory=lambda: np.empty((1, 0)))
+
+    @property
+    def panel_bytes(self) -> int:
+        lane_bytes = self.depth.size * np.dtype(self.dtype).itemsize
+        return self.channels.shape[1] * (lane_bytes if self.sum_factor is None else lane_bytes + 4)
+
+    @property
+    def block_bytes(self) -> int:
+        return len(self.transform) * self.panel_bytes
+
+    @property
+    def nbytes(self) -> int:
+        return len(self.channels) * self.block_bytes
+
+    @property
+    def layout(self) -> tuple[object, ...]:
+        """Packings of one weight are alike if this is equal."""
+        tables = ((x.shape, x.tobytes()) for x in (self.channels, self.depth, self.transform))
+        return np.dtype(self.dtype), self.sum_factor, *tables
+
+    def kernel(self, stored: Array) -> Pack:
+        """`stored` holds the weights in C order, in any type that is exact."""
+        types = (cast(NumberType, np.dtype(kind).name) for kind in (stored.dtype, self.dtype))
+        source, result = types
+        has_sums = self.sum_factor is not None
+        return Pack(source, result, self.depth.shape[1], has_sums, self.transform.shape[1])
+
+    def arguments(self, stored: Array) -> list[int | Array]:
+        """The kernel's, after `stored` and the result."""
+        return [
+            *(np.ascontiguousarray(table, np.int32) for table in (self.channels, self.depth)),
+            np.ascontiguousarray(self.transform, np.float32),
+            *(stored.nbytes // len(stored), self.channels.shape[1], len(self.depth)),
+            *(len(self.transform), self.panel_bytes, self.sum_factor or 0),
+        ]
+
+    def load(self, target: Target) -> Array:
+        def pack() -> Array:
+            kind = np.int8 if self.weight.dtype == np.int8 else np.float32
+            stored = np.ascontiguousarray(self.weight, kind)
+            packed = aligned_empty((self.nbytes,), np.uint8)
+            arguments = stored, packed, *self.arguments(stored)
+            call(self.kernel(stored), *arguments, units=len(self.channels), target=target)
+            return packed
+
+        return derived(self.weight, self.layout, pack)
 
 
 class Columns(NamedTuple):
@@ -35,34 +106,36 @@ class Columns(NamedTuple):
         return [starts[at : at + self.vectors] for at in range(0, len(starts), self.vectors)]
 
 
-def pack_panels(filters: Array, dot: Dot, columns: Columns, offset_input: bool = False) -> Array:
-    """From (groups, outputs, taps, run) to (groups, blocks, 1 + steps, vectors x lanes) cells.
+def in_cells(runs: Array, cell: int) -> Array:
+    """A packing's depth from (taps, run) indices. Each run is padded with zeros to whole cells."""
+    depth = np.full((len(runs), cell * parts(runs.shape[1], cell)), -1, np.int32)
+    depth[:, : runs.shape[1]] = runs
+    return depth.reshape(-1, cell)
 
-    A cell is the 32 bits that one lane takes in one step. Each run is padded with zeros to whole
-    cells. The first row holds the initial sums, which cancel the offset of unsigned inputs.
+
+def panel_channels(columns: Columns, groups: int = 1) -> Array:
+    """A packing's channels. Lanes past the last channel repeat it."""
+    lanes = np.minimum(np.arange(columns.lanes), columns.width - 1)
+    in_group = (np.array(columns.firsts())[:, :, None] + lanes).ravel()
+    channels = np.arange(groups)[:, None] * columns.channels + in_group
+    return channels.astype(np.int32).reshape(groups * columns.blocks, -1)
+
+
+def pack_panels(
+    weight: Array, dot: Dot, columns: Columns, taps: int, offset_input: bool = False
+) -> Packing:
+    """From (outputs, channels, h, w) to `Gemm`'s blocks, which read `taps` runs, channels last.
+
+    The first row holds the initial sums, which cancel the offset of unsigned inputs.
     """
-    groups, outputs, _, run = filters.shape
-    padded_run = DEPTH[dot] * parts(run, DEPTH[dot])
-    if padded_run > run:
-        filters = np.pad(filters, ((0, 0), (0, 0), (0, 0), (0, padded_run - run)))
-    rows = np.ascontiguousarray(filters, WEIGHT_TYPE[dot]).reshape(groups, outputs, -1)
-    cells, block_lanes = rows.view(np.int32), columns.vectors * columns.lanes
-    initial = np.zeros((groups, outputs), np.int32)
-    if offset_input:
-        initial = rows.sum(axis=2, dtype=np.int32) * -UNSIGNED_OFFSET
-    if outputs != columns.blocks * block_lanes:
-        lanes = np.minimum(np.arange(columns.lanes), columns.width - 1)
-        channels = (np.array(columns.firsts())[:, :, None] + lanes).ravel()
-        cells, initial = cells[:, channels], initial[:, channels]
-    panels = aligned_empty((groups, columns.blocks, 1 + cells.shape[2], block_lanes), np.int32)
-    panels[:, :, 0] = initial.reshape(groups, -1, block_lanes)
-    panels[:, :, 1:] = cells.reshape(groups, columns.blocks, block_lanes, -1).swapaxes(2, 3)
-    return panels
+    runs = np.arange(weight[0].size).reshape(weight.shape[1], -1).T.reshape(taps, -1)
+    channels = panel_channels(columns, len(weight) // columns.channels)
+    factor = -UNSIGNED_OFFSET if offset_input else 0
+    return Packing(weight, WEIGHT_TYPE[dot], channels, in_cells(runs, DEPTH[dot]), factor)
 
 
-def pack_depthwise(weight: Array) -> Array:
+def pack_depthwise(weight: Array) -> Packing:
     """From (channels, 1, h, w) to (h, w, channels). An integer is an int16, padded with zeros."""
-    taps = weight[:, 0].transpose(1, 2, 0)
-    packed = aligned_empty(taps.shape, np.uint32 if weight.dtype == np.int8 else np.float32)
-    packed[:] = taps.astype(np.int16).view(np.uint16) if weight.dtype == np.int8 else taps
-    return packed
+    dot: Dot = "words" if weight.dtype == np.int8 else "float"
+    depth = in_cells(np.arange(weight[0].size)[:, None], DEPTH[dot])
+    return Packing(weight, WEIGHT_TYPE[dot], np.arange(len(weight))[None], depth)

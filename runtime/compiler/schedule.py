@@ -138,11 +138,11 @@ class _Scheduler:
                 self._convert(node, place)
         steps, (next_state,) = schedule(node.sources, [node.next_state], self._target)
         offsets, arena_bytes = plan_arena(steps, ())
-        job = Job(steps, offsets, 1, self._target)
+        job = Job(steps, offsets)
         sizes = node.shape[0], 4 * node.sources[0].size, next_state.buffer.bytes, arena_bytes
         operands = [self.read(view, FLOATS) for view in node.views]
-        arguments: list[Argument] = [job.memory, *operands, result, *sizes]
-        self._add(Step(Repeat(), arguments, 1, 0, arena_bytes + job.control_bytes, owner=job))
+        arguments: list[Argument] = [job, *operands, result, *sizes]
+        self._add(Step(Repeat(), arguments, 1, 0, arena_bytes + job.scratch_bytes))
 
     def _group_step(self, group: Group) -> Step:
         head, work = group.head, Work()

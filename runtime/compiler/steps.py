@@ -1,6 +1,7 @@
 """Buffers, and the kernel calls that read and write them."""
 
 import math
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 from ..kernels.ir import BYTES
 from ..kernels.jit import Kernel
 from ..kernels.program import KIND, UNSIGNED_OFFSET, Encoding
+from ..kernels.target import Target
 from ..layer import Array
 from ..layers.primitives import quantize
 from .layout import Layout
@@ -90,7 +92,15 @@ class Table(NamedTuple):
     words: Sequence[int]
 
 
-Argument = int | float | Place | Table | Array
+class Loadable(ABC):
+    """As an argument: the address of an array that is made when the model is loaded."""
+
+    @abstractmethod
+    def load(self, target: Target) -> Array:
+        """Make it in this process."""
+
+
+Argument = int | float | Place | Table | Array | Loadable
 
 
 class Step(NamedTuple):
@@ -105,8 +115,6 @@ class Step(NamedTuple):
     # The next step writes elsewhere and need not wait for this one.
     overlaps_next: bool = False
     layer: str = ""
-    # Whatever else its arguments point into.
-    owner: object = None
 
 
 def power_of_two_below(number: int) -> int:

@@ -1,16 +1,16 @@
 """Compiling a run of layers for the sizes of its inputs."""
 
-import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..execution.reference import run_layer
-from ..kernels.jit import process_lock
 from ..kernels.target import Target
 from ..layer import Array, Layer, Shape
+from ..threads import COMPILER_LOCK
 from .arena import ARENA
+from .constants import freeze
 from .executable import Executable, StepTime
 from .layout import dense_in_order
 from .nodes import Source, Untraceable, View
@@ -90,7 +90,7 @@ class CompiledLayers:
         key = tuple([signature for signature, _ in prepared])
         if (compiled := self._compiled.get(key)) is None:
             # Threads that start together would each trace the same size.
-            with process_lock(os.getpid()):
+            with COMPILER_LOCK:
                 compiled = self._compiled[key] = self._compiled.get(key) or self._compile(key)
                 if len(self._compiled) > _MOST_SIZES:
                     del self._compiled[next(iter(self._compiled))]
@@ -114,6 +114,8 @@ class CompiledLayers:
         sources = [tensor.traced.node for tensor in blobs.values()]
         for layer in self.layers:
             results = trace_layer(layer, [blobs[name] for name in layer.inputs])
+            for weight in layer.weights.values():
+                freeze(weight)
             for name, result in zip(layer.outputs, results, strict=True):
                 blobs.setdefault(name, result)
         computed = [name for name in self.outputs if isinstance(blobs[name], Tensor)]

@@ -9,13 +9,12 @@ import threading
 import numpy as np
 
 from ..kernels.calling import address_of, native
-from ..kernels.runner import BOARD_WORDS, Lead, Serve
+from ..kernels.runner import BOARD_WORDS, YIELD_FUNCTION, Lead, Serve
 from ..kernels.target import Target
 from .constants import aligned_empty
 
 
-@functools.cache
-def yield_function() -> int:
+def _yield_function() -> int:
     """The system call that gives this thread's core to another."""
     if sys.platform == "win32":
         function = ctypes.windll.kernel32.SwitchToThread
@@ -40,6 +39,7 @@ class _Crew:
     def __init__(self) -> None:
         self.board = aligned_empty((BOARD_WORDS,), np.int64)
         self.board[:] = 0
+        self.board[YIELD_FUNCTION] = _yield_function()
         self.board_address = address_of(self.board)
         self.engaged = threading.Lock()
         self.workers: list[_Worker] = []
@@ -65,8 +65,8 @@ def run_job(job: int, bases: object, control: int, threads: int, target: Target)
     if threads > 1 and crew.engaged.acquire(blocking=False):
         try:
             crew.wake(threads - 1, target)
-            lead(job, bases, crew.board_address, 0, control)
+            lead(job, bases, crew.board_address, threads, control)
         finally:
             crew.engaged.release()
     else:
-        lead(job, bases, 0, 0, control)
+        lead(job, bases, 0, 1, control)

@@ -7,8 +7,9 @@ from collections.abc import Callable
 import numpy as np
 
 from ..layer import Array
+from ..threads import COMPILER_LOCK
 from .jit import Kernel, function_address
-from .target import Target, current_target
+from .target import Target, current_target, host_targets
 
 _POINTER, _INTEGER = ctypes.c_void_p, ctypes.c_int64
 _PROTOTYPE = ctypes.CFUNCTYPE(None, _POINTER, _POINTER, _INTEGER, _INTEGER, _POINTER)
@@ -20,6 +21,13 @@ _ONLY_ABSOLUTE = (_INTEGER * 1)(0)
 @functools.lru_cache(maxsize=None, typed=True)
 def native(kernel: Kernel, target: Target) -> Callable[..., None]:
     return _PROTOTYPE(function_address(kernel, target))
+
+
+@functools.cache
+def _probe_cpu() -> None:
+    """The first look at the CPU loads LLVM, which a fork must not interrupt."""
+    with COMPILER_LOCK:
+        host_targets()
 
 
 def address_of(array: Array) -> int:
@@ -35,7 +43,11 @@ def argument_words(argument: int | float | Array) -> tuple[int, ...]:
     return ABSOLUTE, address_of(argument)
 
 
-def call(kernel: Kernel, *arguments: int | float | Array) -> None:
-    """Run a kernel that does all its work in one go, on this thread."""
+def call(
+    kernel: Kernel, *arguments: int | float | Array, units: int = 1, target: Target | None = None
+) -> None:
+    """Run a kernel on this thread."""
     words = [word for argument in arguments for word in argument_words(argument)]
-    native(kernel, current_target())((_INTEGER * len(words))(*words), _ONLY_ABSOLUTE, 0, 1, None)
+    _probe_cpu()
+    function = native(kernel, target or current_target())
+    function((_INTEGER * len(words))(*words), _ONLY_ABSOLUTE, 0, units, None)

@@ -3,19 +3,24 @@
 import contextlib
 import functools
 import hashlib
+import itertools
 import os
-import threading
 from collections.abc import Hashable
 from pathlib import Path
 from typing import Any, Protocol
 
 from ..errors import NcnnqError
 from ..files import write_atomically
+from ..threads import COMPILER_LOCK
 from .ir import Code
 from .target import Target
 
 _TRIPLES = {"x86": "x86_64-unknown-linux-gnu", "arm": "aarch64-unknown-linux-gnu"}
 _DIGEST_BYTES = 16
+MOST_CACHE_BYTES = 64 * 2**20
+# Listing the folder takes about as long as compiling a kernel.
+_WRITES_PER_TRIM = 64
+_writes = itertools.count()
 
 
 class Kernel(Hashable, Protocol):
@@ -27,17 +32,11 @@ class Kernel(Hashable, Protocol):
 _addresses: dict[tuple[type, Kernel, str], int] = {}
 
 
-@functools.cache
-def process_lock(process: int) -> contextlib.AbstractContextManager[object]:
-    """A forked child gets its own, since the thread that held its parent's is gone."""
-    return threading.RLock()
-
-
 def function_address(kernel: Kernel, target: Target) -> int:
     """Where the kernel's code is. It stays there until the process ends."""
     key = (type(kernel), kernel, target.name)
     if key not in _addresses:
-        with process_lock(os.getpid()):
+        with COMPILER_LOCK:
             if key not in _addresses:
                 _addresses[key] = _load(kernel, target)
     return _addresses[key]
@@ -69,6 +68,8 @@ def _load(kernel: Kernel, target: Target) -> int:
             path.parent.mkdir(parents=True, exist_ok=True)
             content = _digest(name.encode() + machine_code) + machine_code
             write_atomically({path: content}, durable=False)
+            if next(_writes) % _WRITES_PER_TRIM == 0:
+                _trim_cache(path.parent)
     engine = _engine()
     engine.add_object_file(_llvm().ObjectFileRef.from_data(machine_code))
     engine.finalize_object()
@@ -80,8 +81,23 @@ def _read_cached(path: Path) -> bytes | None:
         content = path.read_bytes()
     except OSError:
         return None
+    with contextlib.suppress(OSError):
+        os.utime(path)
     digest, machine_code = content[:_DIGEST_BYTES], content[_DIGEST_BYTES:]
     return machine_code if digest == _digest(path.stem.encode() + machine_code) else None
+
+
+def _trim_cache(folder: Path) -> None:
+    """Delete the entries that were used longest ago. Other files may share the folder."""
+    entries = {}
+    for path in folder.glob(f"k{'[0-9a-f]' * 2 * _DIGEST_BYTES}.o"):
+        with contextlib.suppress(FileNotFoundError):
+            entries[path] = path.stat()
+    total = 0
+    for path in sorted(entries, key=lambda path: -entries[path].st_mtime):
+        total += entries[path].st_size
+        if total > MOST_CACHE_BYTES:
+            path.unlink(missing_ok=True)
 
 
 def _digest(content: bytes) -> bytes:

@@ -8,6 +8,7 @@ import pytest
 from ncnnq.runtime import DataError, Layer, ModelError, Net
 from ncnnq.runtime.execution.reference import evaluate
 from ncnnq.runtime.formats import encode_ncnn
+from ncnnq.runtime.formats.weights import encode_weights, read_weights
 from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.convolution import Convolution
 from support.graphs import graph_of, noise
@@ -51,6 +52,18 @@ def test_sizes_may_change_between_calls(graph):
     assert (net.input_names, net.output_names) == (["x"], ["left", "right"])
     for shape in [(3, 8, 8), (3, 31, 5), (3, 1, 1), (3, 64, 70), (3, 8, 8)]:
         check(graph, net.run({"x": noise(shape)}), noise(shape))
+
+
+@pytest.mark.parametrize("fp16", [False, True])
+def test_a_weight_that_was_packed_cannot_change_unnoticed(graph, fp16):
+    loaded = graph.copy()
+    read_weights(loaded, encode_weights(graph, fp16=fp16))
+    Net(loaded).run({"x": X})
+    weights = loaded.producer("trunk").weights
+    with pytest.raises(ValueError, match="read-only"):
+        weights["weight"] *= 2
+    weights["weight"] = weights["weight"] * 2
+    check(loaded, Net(loaded).run({"x": X}))
 
 
 def test_results_do_not_depend_on_the_thread_count(graph):

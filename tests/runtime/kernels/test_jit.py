@@ -6,13 +6,13 @@ import pytest
 
 from ncnnq.runtime import DataError
 from ncnnq.runtime.kernels.gemm import Gemm
-from ncnnq.runtime.kernels.jit import assembly
+from ncnnq.runtime.kernels.jit import MOST_CACHE_BYTES, assembly
 from ncnnq.runtime.kernels.program import Access, Program, Store
 from ncnnq.runtime.kernels.target import TARGETS, current_target
 
 SCRIPT = """
 import numpy as np
-from ncnnq.runtime.counting import peak
+from ncnnq.runtime.kernels.counting import peak
 assert peak(np.arange(-40.0, 9.0)) == 40
 """
 
@@ -61,3 +61,43 @@ def test_the_target_can_be_lowered(monkeypatch):
     monkeypatch.setenv("NCNNQ_TARGET", "z80")
     with pytest.raises(DataError, match=r"this CPU runs .*portable"):
         current_target()
+
+
+def test_the_cache_forgets_what_was_used_longest_ago(tmp_path):
+    entries = [tmp_path / f"k{number:032x}.o" for number in range(3)]
+    for age, path in enumerate([*entries, tmp_path / "kept.o"]):
+        with path.open("wb") as file:
+            file.truncate(int(0.4 * MOST_CACHE_BYTES))
+        os.utime(path, (1e9 - age, 1e9 - age))
+    run_with_cache(tmp_path)
+    assert [path.exists() for path in entries] == [True, True, False]
+    assert len(list(tmp_path.iterdir())) == 4
+
+
+FORKING = """
+import os, signal, threading, time
+import llvmlite.binding as llvm
+import numpy as np
+from ncnnq.runtime.kernels.counting import peak
+
+inside = threading.Event()
+
+def dawdle():
+    if threading.current_thread().name == "compiling" and not inside.is_set():
+        inside.set()
+        time.sleep(0.3)
+
+llvm.ffi.register_lock_callback(dawdle, lambda: None)
+threading.Thread(target=peak, args=[np.ones(40)], name="compiling").start()
+inside.wait()
+if (child := os.fork()) == 0:
+    signal.alarm(20)
+    os._exit(int(peak(np.arange(-40.0, 9.0))))
+assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 40
+"""
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="this system cannot fork")
+def test_a_fork_while_another_thread_is_inside_llvm_can_compile(tmp_path):
+    environment = os.environ | {"NCNNQ_CACHE": str(tmp_path)}
+    subprocess.run([sys.executable, "-c", FORKING], env=environment, check=True)
