@@ -4,6 +4,7 @@ from collections.abc import Container, Iterable, Iterator
 
 from .errors import ModelError, suggestion
 from .layer import Layer
+from .layers.attention import Attention
 from .layers.wiring import Input, Split
 
 
@@ -40,6 +41,16 @@ class Graph:
     def input_names(self) -> list[str]:
         return [
             blob for layer in self._layers if isinstance(layer, Input) for blob in layer.outputs
+        ]
+
+    @property
+    def cache_names(self) -> list[str]:
+        """The inputs that are only attention's cached keys and values. They start out empty."""
+        return [
+            blob
+            for blob in self.input_names
+            if (readers := self._consumers[blob])
+            and all(isinstance(x, Attention) and blob in x.cache_inputs for x in readers)
         ]
 
     @property

@@ -120,11 +120,15 @@ class Text(Param[str]):
 
 
 class Weight(NamedTuple):
-    """One array of the .bin. A `tagged` one starts with its storage type; the rest are fp32."""
+    """One array of the .bin. A `tagged` one starts with its storage type; the rest are fp32.
+
+    A `packed` one is bytes, which hold weights of a few bits each.
+    """
 
     name: str
     shape: Shape
     tagged: bool = False
+    packed: bool = False
 
 
 class Layer:

@@ -46,6 +46,7 @@ class Net:
     def _adopt(self, graph: Graph) -> None:
         self.graph = graph
         self._output_names = graph.output_names
+        self._empty_caches = dict.fromkeys(graph.cache_names, np.zeros(0, np.float32))
         self._image_inputs = {name for name in graph.input_names if _takes_images(graph, name)}
         self._compiles_whole = all(layer.traced or isinstance(layer, Input) for layer in graph)
         self._started: Engine | None = None
@@ -151,7 +152,8 @@ class Net:
         with COMPILER_LOCK:
             from .execution.engine import infer_shapes
 
-        return infer_shapes(self.graph, input_shapes)
+        empty = {name: cache.shape for name, cache in self._empty_caches.items()}
+        return infer_shapes(self.graph, empty | dict(input_shapes))
 
     def profile(self, inputs: Inputs, repeats: int = 10) -> list["StepTime"]:
         """The time of each kernel call, with the layer that it starts from."""
@@ -168,12 +170,13 @@ class Net:
     def _arrays(self, inputs: object) -> dict[str, Array]:
         if not isinstance(inputs, Mapping):
             raise DataError(f"inputs must be a dict of arrays by name: {self.input_names}")
-        return {name: self._array(name, value) for name, value in inputs.items()}
+        given = {name: self._array(name, value) for name, value in inputs.items()}
+        return self._empty_caches | given
 
     def _array(self, name: str, value: ArrayLike) -> Array:
         self.graph.producer(name)
         array = np.asarray(value)
-        if not array.size:
+        if not array.size and name not in self._empty_caches:
             raise DataError(f"{name} is empty: its shape is {array.shape}")
         if array.dtype.kind not in "fiub" or not array.ndim:
             raise DataError(f"{name} must be an array of numbers, not {array.dtype} {array.shape}")
@@ -209,7 +212,7 @@ class Extractor:
         self.clear()
 
     def clear(self) -> None:
-        self._given: dict[str, Array] = {}
+        self._given = dict(self._net._empty_caches)
         self._computed: dict[str, Array] = {}
 
     def input(self, blob: str | int, array: ArrayLike) -> int:

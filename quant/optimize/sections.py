@@ -31,7 +31,7 @@ def fill_with_random_weights(graph: Graph) -> None:
     rng = np.random.default_rng(0)
     total = 0
     for layer in graph:
-        for name, shape, tagged in layer.weight_layout():
+        for name, shape, tagged, _ in layer.weight_layout():
             total += math.prod(shape)
             if min(shape) < 1 or total > MAX_RANDOM_WEIGHTS:
                 raise layer.error(f"its {name} {shape} is empty, or passes {MAX_RANDOM_WEIGHTS}")

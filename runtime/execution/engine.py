@@ -130,7 +130,10 @@ def infer_shapes(graph: Graph, input_shapes: Mapping[str, Shape]) -> dict[str, S
     def stand_in(shape: Shape, dtype: Any = np.float32) -> Tensor:
         return Signature(tuple(shape), tuple(range(len(shape))), dtype == np.int8).tensor()
 
-    blobs: dict[str, Any] = {name: stand_in(shape) for name, shape in input_shapes.items()}
+    blobs: dict[str, Any] = {
+        name: stand_in(shape) if all(shape) else np.zeros(shape, np.float32)
+        for name, shape in input_shapes.items()
+    }
     for layer in graph:
         runs = type(layer).forward is not Layer.forward and not isinstance(layer, Input)
         if not runs or layer.shape_follows_data or any(name not in blobs for name in layer.inputs):

@@ -8,6 +8,7 @@ from ..errors import ModelError
 from ..files import Readable, read_bytes, source_name
 from ..graph import Graph
 from ..layer import FP16_MAX, FP16_SMALLEST_NORMAL, Array, Layer, Weight
+from ..layers.blocks import BlockQuantizable
 
 TAG_FP32 = 0
 TAG_FP16 = 0x01306B47
@@ -21,6 +22,7 @@ class _Cursor:
     def __init__(self, content: bytes) -> None:
         self.content = content
         self.position = 0
+        self.tags_blocks = False
 
     def take(self, dtype: str, count: int) -> Array:
         size = np.dtype(dtype).itemsize * count
@@ -33,6 +35,12 @@ class _Cursor:
 
     def take_weight(self, weight: Weight) -> Array:
         count = math.prod(weight.shape)
+        if weight.packed:
+            # Only the tag itself tells ncnn's two layouts apart.
+            if self.content.startswith(TAG_INT8.to_bytes(4, "little"), self.position):
+                self.position += 4
+                self.tags_blocks = True
+            return self.take("u1", count).reshape(weight.shape)
         tag = int(self.take("<u4", 1)[0]) if weight.tagged else TAG_FP32
         if tag in _TAGGED_TYPES:
             array = self.take(_TAGGED_TYPES[tag], count)
@@ -65,6 +73,8 @@ def read_weights(graph: Graph, source: Readable) -> None:
         raise ModelError(f"{name} is too long for its .param: {surplus} bytes are left {place}")
     for layer, weights in loaded.items():
         layer.weights = weights
+        if isinstance(layer, BlockQuantizable):
+            layer.tags_blocks = cursor.tags_blocks
 
 
 def survives_fp16(array: Array) -> bool:
@@ -83,11 +93,12 @@ def encode_weights(graph: Graph, *, fp16: bool = False) -> bytes:
                 raise layer.error(f"it needs a {weight.name} array of shape {weight.shape}")
             tag = TAG_FP32
             if weight.tagged:
-                if array.dtype == np.int8:
+                if array.dtype == np.int8 or weight.packed:
                     tag = TAG_INT8
                 elif fp16 and survives_fp16(array):
                     tag = TAG_FP16
                 chunks.append(tag.to_bytes(4, "little"))
-            content = array.astype(_TAGGED_TYPES[tag], copy=False).tobytes()
+            stored_as = "u1" if weight.packed else _TAGGED_TYPES[tag]
+            content = array.astype(stored_as, copy=False).tobytes()
             chunks += [content, bytes(-len(content) % 4)]
     return b"".join(chunks)

@@ -6,7 +6,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from ..layer import Array, Float, Int, Layer, Weight, register
-from .products import ROWS, WHOLE, BlockQuantizable, Matrix, SelfScaling, product
+from .blocks import BlockQuantizable
+from .products import ROWS, WHOLE, Matrix, SelfScaling, product
 
 
 class Attention(SelfScaling):
@@ -34,6 +35,10 @@ class Attention(SelfScaling):
             raise self.error(f"attn_mask and kv_cache do not fit its {len(self.inputs)} inputs")
         if len(self.outputs) != (3 if self.kv_cache else 1):
             raise self.error("it gives three outputs with kv_cache, and one without")
+
+    @property
+    def cache_inputs(self) -> list[str]:
+        return self.inputs[-2:] if self.kv_cache else []
 
     def caches(self, inputs: Sequence[Array]) -> Sequence[Array | None]:
         return inputs[-2:] if self.kv_cache else (None, None)
@@ -97,7 +102,11 @@ class MultiHeadAttention(Attention, BlockQuantizable):
             raise self.error(f"it takes (tokens, features), but an input is {x.shape}")
         # Whichever side ncnn's Gemm has on the left gets a scale per row.
         tokens = self.scaled(x.reshape(-1, x.shape[-1]), WHOLE if matrix.axes == ROWS else ROWS)
-        return product(tokens, self.stored(matrix).transposed()) + self.weights[_bias_name(matrix)]
+        if self.is_blocked:
+            y = self.block_product(tokens.values, matrix)
+        else:
+            y = product(tokens, self.stored(matrix).transposed())
+        return y + self.weights[_bias_name(matrix)]
 
     def _heads(self, x: Array, matrix: Matrix, cached: Array | None = None) -> Array:
         """The projection of `x` as (heads, tokens, features), after the `cached` tokens."""
@@ -107,13 +116,22 @@ class MultiHeadAttention(Attention, BlockQuantizable):
         y = self._project(x, matrix)
         return _after(cached, y.reshape(y.shape[0], self.num_heads, -1).swapaxes(0, 1))
 
-    def forward(self, *inputs: Array) -> Sequence[Array]:
-        query, key, value = (inputs[min(index, self.source_count - 1)] for index in range(3))
-        for_query, for_key, for_value, for_output = self.matrices()
+    def source(self, index: int) -> int:
+        """Which input is the query (0), the key (1) or the value (2)."""
+        return min(index, self.source_count - 1)
+
+    def mix(self, inputs: Sequence[Array]) -> Sequence[Array]:
+        """What the last projection reads, and the keys and values."""
+        query, key, value = (inputs[self.source(index)] for index in range(3))
+        for_query, for_key, for_value, _ = self.matrices()
         cached_keys, cached_values = self.caches(inputs)
         k, v = self._heads(key, for_key, cached_keys), self._heads(value, for_value, cached_values)
         mixed = self.attend(self._heads(query, for_query) * self.scale, k, v, inputs, 1)
-        y = self._project(mixed.swapaxes(0, 1).reshape(-1, self.embed_dim), for_output)
+        return [mixed.swapaxes(0, 1).reshape(-1, self.embed_dim), k, v]
+
+    def forward(self, *inputs: Array) -> Sequence[Array]:
+        mixed, k, v = self.mix(inputs)
+        y = self._project(mixed, self.matrices()[-1])
         return [y, k, v] if self.kv_cache else [y]
 
 

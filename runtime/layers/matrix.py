@@ -6,8 +6,9 @@ import re
 import numpy as np
 
 from ..layer import Array, Float, Int, Ints, Layer, Shape, Weight, register
+from .blocks import BlockQuantizable
 from .primitives import matmul
-from .products import ROWS, WHOLE, BlockQuantizable, Matrix, Operand, product
+from .products import ROWS, WHOLE, Matrix, Operand, product
 
 # As `constant_broadcast_type_C`: there is no C at all.
 NO_C = -1
@@ -70,15 +71,22 @@ class Gemm(BlockQuantizable):
             raise self.error(f"it takes matrices, but an input is {x.shape}")
         return self.scaled(x.reshape(-1, x.shape[-1]), axes)
 
-    def forward(self, *inputs: Array) -> Array:
-        blobs = list(inputs)
+    def _product(self, blobs: list[Array]) -> Array:
+        """A @ B. It takes the factors that are inputs off `blobs`."""
+        if self.is_blocked:
+            tokens = self._blob_operand(blobs.pop(0), ROWS).values
+            return self.block_product(tokens, self.matrices()[0])
         stored = {matrix.name: self.stored(matrix) for matrix in self.matrices()}
         a = stored.get("A") or self._blob_operand(blobs.pop(0), (-2,) if self.transA else ROWS)
         b = stored.get("B") or self._blob_operand(blobs.pop(0), WHOLE)
         a = a.transposed() if self.transA else a
         b = b.transposed() if self.transB else b
         # The kernels take their weights on the right.
-        y = product(b.transposed(), a.transposed()).T if self.constantA else product(a, b)
+        return product(b.transposed(), a.transposed()).T if self.constantA else product(a, b)
+
+    def forward(self, *inputs: Array) -> Array:
+        blobs = list(inputs)
+        y = self._product(blobs)
         c = blobs[0] if blobs else self.weights.get("C")
         if c is not None:
             if c.ndim == 1 and c.shape[0] != y.shape[1]:

@@ -4,7 +4,6 @@ These layers need no calibration. Their weights carry stored scales, and each bl
 that maps its own peak to 127.
 """
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -97,50 +96,3 @@ class SelfScaling(Layer):
             return Operand(x)
         scales = peak_scales(x, axes)
         return Operand(quantize(x, scales), scales)
-
-
-class BlockQuantizable(SelfScaling):
-    """A layer that ncnn can also store with 4, 6 or 8-bit weights in blocks, for language models.
-
-    `int8_scale_term` is then three digits: the bits, whether each input has a factor, and whether
-    a scale covers 32, 64 or 128 weights. That form is read and written, but not run.
-    """
-
-    @property
-    def is_blocked(self) -> bool:
-        return self.int8_scale_term >= 400
-
-    @property
-    def is_int8(self) -> bool:
-        return self.int8_scale_term != 0 and not self.is_blocked
-
-    def _block_format(self) -> tuple[int, int, int]:
-        term = self.int8_scale_term
-        return term // 100, term // 10 % 10, 32 << term % 10
-
-    def check(self) -> None:
-        bits, factors, block = self._block_format()
-        known = bits in (4, 6, 8) and factors <= 1 and block <= 128
-        if self.int8_scale_term in (4, 5, 6) or (self.is_blocked and not known):
-            raise self.error(f"unknown int8_scale_term {self.int8_scale_term}")
-
-    def matrix_layout(self, matrix: Matrix) -> Weight:
-        if not self.is_blocked:
-            return matrix.weight
-        rows, columns = matrix.shape
-        size = rows * math.ceil(columns * self._block_format()[0] / 8)
-        # Bare bytes, which pass through unchanged as if they were floats.
-        return Weight(matrix.name, (math.ceil(size / 4),))
-
-    def scale_layout(self) -> list[Weight]:
-        if not self.is_blocked:
-            return super().scale_layout()
-        _, factors, block = self._block_format()
-        matrices = self.matrices()
-        scales = [Weight(m.scales.name, (m.shape[0], -(-m.shape[1] // block))) for m in matrices]
-        return scales + [Weight(f"{m.name}_factors", m.shape[1:]) for m in matrices if factors]
-
-    def stored(self, matrix: Matrix) -> Operand:
-        if self.is_blocked:
-            raise self.error("block-quantized weights can be read and written, but not run")
-        return super().stored(matrix)

@@ -9,6 +9,8 @@ from ..layer import Array, Int, Layer, Shape, register
 @register
 class Input(Layer):
     input_count = (0, 0)
+    # One Input often names all the caches of a decoder.
+    output_count = (1, None)
 
     w = Int(0)
     h = Int(1)
@@ -22,7 +24,7 @@ class Input(Layer):
         return tuple(sizes) if self.w and min(sizes) > 0 else None
 
     def forward(self, *inputs: Array) -> Array:
-        raise DataError(f"no data was given for the input {self.outputs[0]}")
+        raise DataError(f"no data was given for the input {' or '.join(self.outputs)}")
 
 
 @register

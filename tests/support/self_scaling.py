@@ -1,15 +1,13 @@
 """Checks for the layers whose int8 form comes from their weights alone."""
 
 import numpy as np
-import pytest
 
 from ncnnq.quant.plan.weight_only import to_int8, weight_scale_rows
-from ncnnq.runtime import read_ncnn, write_ncnn
-from ncnnq.runtime.errors import ModelError
-from ncnnq.runtime.execution.reference import run_layer
+from ncnnq.runtime import read_ncnn
 from ncnnq.runtime.formats import encode_ncnn
-from support.graphs import check_against_wheel, fill_weights, graph_of, noise
-from support.wheel import load_wheel
+from ncnnq.runtime.formats.weights import TAG_INT8
+from ncnnq.runtime.layers.blocks import pack
+from support.graphs import check_against_wheel, fill_weights, graph_of
 
 
 def check_float_and_int8(layer, *arrays):
@@ -17,19 +15,25 @@ def check_float_and_int8(layer, *arrays):
     check_against_wheel(as_int8(layer), *arrays)
 
 
-def check_block_quantized(layer, term, folder):
-    """The wheel reads exactly the bytes that we write, and any bytes survive our reading."""
+def check_block_quantized(layer, term, *arrays):
+    """Any bytes give what they give in the wheel, and both layouts survive reading."""
     layer.int8_scale_term = term
-    param, weights = folder / "model.param", folder / "model.bin"
-    write_ncnn(graph_of(layer), param)
-    load_wheel(param)
-    content = np.random.default_rng(0).bytes(weights.stat().st_size)
-    assert encode_ncnn(read_ncnn(param, content), fp16=True)[1] == content
-    weights.write_bytes(weights.read_bytes()[:-4])
-    with pytest.raises(AssertionError):
-        load_wheel(param)
-    with pytest.raises(ModelError, match="but not run"):
-        run_layer(layer, [noise((2, 70))])
+    rng = np.random.default_rng(0)
+    bits = layer.block_format.bits
+    for matrix in layer.matrices():
+        levels = rng.integers(-(2 ** (bits - 1)), 2 ** (bits - 1), matrix.shape).clip(-127)
+        layer.weights[matrix.name] = pack(levels.astype(np.int8), bits)
+        shape = layer.block_format.scale_shape(matrix.shape)
+        scales = rng.uniform(2, 4, shape) * rng.choice([-1, 1], shape) * 2**bits
+        layer.weights[matrix.scales.name] = scales.astype(np.float32)
+    check_against_wheel(layer, *arrays)
+    files = {}
+    for tagged in (False, True):
+        layer.tags_blocks = tagged
+        files[tagged] = encode_ncnn(graph_of(layer))
+        assert encode_ncnn(read_ncnn(*files[tagged])) == files[tagged]
+    assert files[True][1].replace(TAG_INT8.to_bytes(4, "little"), b"") == files[False][1]
+    assert len(files[True][1]) == len(files[False][1]) + 4 * len(layer.matrices())
 
 
 def as_int8(layer):

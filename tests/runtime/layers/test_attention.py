@@ -1,6 +1,7 @@
 import numpy as np
 import pytest
 
+from ncnnq.runtime import Net
 from ncnnq.runtime.errors import ModelError
 from ncnnq.runtime.execution.reference import run_layer
 from ncnnq.runtime.layers.attention import SDPA, MultiHeadAttention, RotaryEmbed
@@ -36,8 +37,9 @@ def test_multi_head_attention(shapes, params):
 
 
 @pytest.mark.parametrize("term", [400, 611, 812])
-def test_multi_head_attention_with_block_quantized_weights(term, tmp_path):
-    check_block_quantized(multi_head([(5, 70)], kdim=33, vdim=70)[0], term, tmp_path)
+def test_multi_head_attention_with_block_quantized_weights(term):
+    layer, *arrays = multi_head([(5, 70), (4, 33), (4, 70)], kdim=33, vdim=70)
+    check_block_quantized(layer, term, *arrays)
 
 
 @pytest.mark.parametrize(
@@ -72,6 +74,24 @@ def test_a_cache_continues_the_sequence(whole, cached, shapes, growing):
 )
 def test_sdpa(shapes, params):
     check_float_and_int8(*attention(SDPA, shapes, **params))
+
+
+def test_one_input_names_the_caches_and_they_start_empty():
+    net = Net(threads=1)
+    net.load_param(
+        b"7767517\n4 9\nInput q 0 1 q\nInput caches 0 2 ck cv\nSplit s 1 3 q a b c\n"
+        b"SDPA t 5 3 a b c ck cv out keys values 7=1\n"
+    )
+    x = noise((2, 6, 8))
+    whole = run_wheel(net.graph, {"q": x}, ["out"])["out"]
+    assert net.shapes({"q": x.shape})["keys"] == x.shape
+    assert_close(net.run({"q": x, "ck": np.zeros((2, 0, 8)), "cv": []})["out"], whole, 1e-5)
+    first = net.run({"q": x[:, :5]})
+    step = net.run({"q": x[:, 5:], "ck": first["keys"], "cv": first["values"]})
+    assert_close(step["out"], whole[:, 5:], 1e-5)
+    with net.create_extractor() as extractor:
+        extractor.input("q", x)
+        assert_close(extractor.extract("out")[1], whole, 1e-5)
 
 
 @pytest.mark.parametrize("interleaved", [0, 1])

@@ -54,9 +54,9 @@ def test_gemm_row_of_zeros():
 
 
 @pytest.mark.parametrize("term", [400, 411, 600, 612, 800, 810])
-def test_gemm_block_quantized_weights(term, tmp_path):
+def test_gemm_block_quantized_weights(term):
     layer = Gemm("gemm", ["a"], ["out"], constantB=1, transB=1, constantN=7, constantK=77)
-    check_block_quantized(layer, term, tmp_path)
+    check_block_quantized(layer, term, noise((5, 77)))
 
 
 @pytest.mark.parametrize(
