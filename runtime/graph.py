@@ -1,6 +1,7 @@
 """The one in-memory form of a model, whatever file it came from."""
 
 from collections.abc import Container, Iterable, Iterator
+from pathlib import Path
 
 from .errors import ModelError, suggestion
 from .layer import Layer
@@ -16,6 +17,8 @@ class Graph:
     """
 
     def __init__(self, layers: Iterable[Layer] = ()) -> None:
+        # The file that it was read from, in or beside which its metadata lies.
+        self.path: Path | None = None
         self._layers: list[Layer] = []
         self._producers: dict[str, Layer] = {}
         self._consumers: dict[str, list[Layer]] = {}
@@ -108,7 +111,9 @@ class Graph:
 
     def copy(self) -> "Graph":
         """An independent graph that shares the weight arrays."""
-        return Graph(layer.copy() for layer in self._layers)
+        graph = Graph(layer.copy() for layer in self._layers)
+        graph.path = self.path
+        return graph
 
     def append(self, layer: Layer) -> None:
         self._link(layer)

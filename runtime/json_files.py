@@ -22,3 +22,19 @@ def read_json(path: StrPath, kind: type[Content], what: str, strict: bool = True
         return msgspec.json.decode(text, type=kind, strict=strict)
     except (DataError, ValueError, RecursionError, msgspec.DecodeError) as error:
         raise DataError(f"{path}: cannot use this {what}: {error}") from None
+
+
+def read_yaml(path: StrPath, kind: type[Content], what: str) -> Content:
+    """Like `read_json`, for the YAML files of Ultralytics."""
+    import yaml
+
+    text = read_text(path, what)
+    try:
+        # This loader leaves every value a text, so that a class named "no" or "007" keeps its name.
+        content = yaml.load(text, yaml.BaseLoader)
+        if isinstance(content, dict):
+            content = {key: x for key, x in content.items() if x not in ("", "~", "null")}
+        return msgspec.convert(content, kind, strict=False, str_keys=True)
+    except (yaml.YAMLError, RecursionError, msgspec.ValidationError) as error:
+        reason = " ".join(str(error).replace('in "<unicode string>",', "at").split())
+        raise DataError(f"{path}: cannot use this {what}: {reason}") from None

@@ -35,7 +35,9 @@ def ncnnoptimize(
     if flag not in _FP16_BY_FLAG:
         raise DataError(f"FLAG must be 0 for fp32, or 1 or 65536 for fp16, not {flag}")
     check_suffixes({"OUT_PARAM": out_param, "OUT_BIN": out_bin})
-    check_outputs([out_param, out_bin], [in_param, in_bin])
+    # The whole pair may be replaced, as upstream allows. Half of it may not.
+    in_place = (out_param.resolve(), out_bin.resolve()) == (in_param.resolve(), in_bin.resolve())
+    check_outputs([out_param, out_bin], [] if in_place else [in_param, in_bin])
     graph = read_param(in_param)
     if str(in_bin) == "null":
         fill_with_random_weights(graph)

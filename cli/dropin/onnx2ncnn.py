@@ -12,6 +12,7 @@ from ...quant.plan.imported_scales import stored_decisions
 from ...quant.plan.safety import safe_plan
 from ...runtime.files import check_outputs
 from ...runtime.formats import write_ncnn
+from ...runtime.formats.ncnn import check_destination
 from ..app import make_app, note
 from ..options.inputs import parse_shapes
 from .arguments import check_suffixes
@@ -44,6 +45,7 @@ def onnx2ncnn(
     """Convert an ONNX model to ncnn."""
     from ...runtime.formats.onnx import onnx_files, read_onnx
 
+    check_destination(out_param, out_bin)
     out_bin = out_bin or out_param.with_suffix(".bin")
     check_suffixes({"OUT_PARAM": out_param, "OUT_BIN": out_bin})
     check_outputs([out_param, out_bin], onnx_files(model))

@@ -1,9 +1,10 @@
 """Opening a model by its file name."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
-from ..errors import ModelError
+from ..errors import ModelError, NcnnqError
 from ..files import StrPath
 from ..graph import Graph
 from .imported import Imported, Shapes, cut, input_layer, shapes_by_name
@@ -16,12 +17,25 @@ def _format_of(path: StrPath) -> str:
             return ending
     raise ModelError(
         f"{path}: a model must be an ncnn .param (with its .bin beside it), "
-        "an .onnx or a .pnnx.param"
+        "an .onnx, a .pnnx.param or a folder that holds one .param"
     )
+
+
+def model_path(path: StrPath) -> Path:
+    """The model's file. A folder, as Ultralytics exports one, stands for its one ncnn .param."""
+    if not Path(path).is_dir():
+        return Path(path)
+    params = sorted(Path(path).glob("[!.]*.param"))
+    found = [file for file in params if _format_of(file) == ".param"]
+    if len(found) != 1:
+        names = ", ".join(file.name for file in found) or "none"
+        raise ModelError(f"{path}: a model's folder must hold one ncnn .param, but it has {names}")
+    return found[0]
 
 
 def model_files(path: StrPath) -> list[Path]:
     """The files that make up the model at `path`."""
+    path = model_path(path)
     if _format_of(path) == ".onnx":
         from .onnx import onnx_files
 
@@ -33,13 +47,32 @@ def import_model(
     path: StrPath, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None
 ) -> Imported:
     """Like `load_graph`, with the importer's notes and the scales of a quantized ONNX model."""
-    kind = _format_of(path)
-    if kind == ".onnx":
-        from .onnx import read_onnx
+    path = model_path(path)
+    reader = _import_onnx if _format_of(path) == ".onnx" else _import_param
+    imported = reader(path, shapes, outputs)
+    imported.graph.path = path
+    return imported
 
+
+def _import_onnx(path: Path, shapes: Shapes | None, outputs: Sequence[str] | None) -> Imported:
+    from .metadata import read_metadata
+    from .onnx import read_onnx
+
+    try:
         return read_onnx(path, shapes=shapes, outputs=outputs)
+    except NcnnqError as error:
+        # Where ncnn cannot leave the size free, the model's metadata may tell it.
+        settings = None if shapes else read_metadata(path).preprocessing
+        if settings and settings.shape:
+            with suppress(NcnnqError):
+                size = settings.for_images().shape or ()
+                return read_onnx(path, shapes=size[::-1], outputs=outputs)
+        raise error from None
+
+
+def _import_param(path: Path, shapes: Shapes | None, outputs: Sequence[str] | None) -> Imported:
     param, weights = model_files(path)
-    if kind == ".pnnx.param":
+    if _format_of(path) == ".pnnx.param":
         from .pnnx import read_pnnx
 
         graph = read_pnnx(param, weights, shapes)

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from ..files import Readable, StrPath, check_outputs, write_atomically
+from ..errors import DataError, NcnnqError
+from ..files import Readable, StrPath, check_outputs, is_stream, write_atomically
 from ..graph import Graph
 from .param import format_param, read_param
 from .weights import encode_weights, read_weights
@@ -26,5 +27,30 @@ def write_ncnn(
 ) -> None:
     """Write both files, or neither. The .bin goes beside the .param unless it is named."""
     paths = [Path(param), Path(weights or Path(param).with_suffix(".bin"))]
-    check_outputs(paths)
+    check_destination(param, weights)
     write_atomically(dict(zip(paths, encode_ncnn(graph, fp16=fp16), strict=True)))
+
+
+def check_destination(param: StrPath, weights: StrPath | None = None) -> None:
+    """Refuse to write where that would split a pair, or replace a .bin that nobody named."""
+    param = Path(param)
+    bin_file = Path(weights or param.with_suffix(".bin"))
+    check_outputs([param, bin_file])
+    if is_stream(param) and not weights:
+        raise DataError(f"{param}: no .bin can go beside a pipe or a device; name a plain file")
+    links = [path for path in (param, bin_file) if path.is_symlink() and path.is_file()]
+    if links and not any(map(is_stream, (param, bin_file))):
+        targets = [path.resolve().with_suffix("") for path in (param, bin_file)]
+        if targets[0] != targets[1]:
+            raise DataError(
+                f"{links[0]} is a link to {links[0].resolve()}, whose model would get only one "
+                "new file of two. Name that file, or remove the link."
+            )
+    if not weights and bin_file.is_file():
+        try:
+            read_ncnn(param, bin_file)
+        except NcnnqError:
+            raise DataError(
+                f"{bin_file} would be replaced, but it is not the weights of an earlier {param}. "
+                "Choose another name, or remove it."
+            ) from None

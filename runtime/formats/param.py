@@ -1,11 +1,12 @@
 """ncnn's .param: one line of text per layer."""
 
 import re
+from pathlib import Path
 
 from ..errors import ModelError
 from ..files import Readable, read_lines, source_name
 from ..graph import Graph
-from ..layer import Layer, ParamValue, as_float32, layer_type
+from ..layer import LAYER_TYPES, Layer, ParamValue, as_float32, layer_type
 
 MAGIC = "7767517"
 MAX_LAYERS = 100_000
@@ -14,6 +15,7 @@ KEY_COUNT = 32
 # An array that starts with its length is stored under this number minus its key.
 COUNTED_ARRAY = -23300
 
+_TORCH_PREFIXES = ("torch.", "torchvision.", "Tensor.", "F.", "nn.", "pnnx.", "aten::", "prim::")
 _WORD = re.compile(r'-?[0-9]+="[^"]*"|[^ \t]+')
 _WHOLE = re.compile(r"[-+]?[0-9]{1,10}")
 _DECIMAL = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|inf)")
@@ -42,8 +44,21 @@ def read_param(source: Readable) -> Graph:
         try:
             graph.append(_parse_layer(line))
         except ModelError as error:
-            raise ModelError(f"{name}:{number}: {error}") from None
+            raise ModelError(f"{name}:{number}: {_torch_advice(name, line) or error}") from None
     return graph
+
+
+def _torch_advice(name: str, line: str) -> str | None:
+    """What to do about an operator that pnnx could not turn into an ncnn layer."""
+    kind = line.split()[0]
+    if kind in LAYER_TYPES or not kind.startswith(_TORCH_PREFIXES):
+        return None
+    beside = Path(name.removesuffix(".param").removesuffix(".ncnn") + ".pnnx.param")
+    instead = beside if beside.is_file() else "the .pnnx.param that pnnx writes, or an ONNX export"
+    return (
+        f"{kind} is a PyTorch operator that pnnx left in this file, and ncnn has no such layer. "
+        f"Give {instead} to ncnnq in its place, or register the layer with --plugin."
+    )
 
 
 def _parse_layer(line: str) -> Layer:

@@ -40,14 +40,14 @@ class Source:
 
 def onnx_files(path: StrPath) -> list[Path]:
     """The .onnx and its external data."""
-    tensors = filter(uses_external_data, _parse(path).graph.initializer)
+    tensors = filter(uses_external_data, parse_file(path).graph.initializer)
     entries = (entry for tensor in tensors for entry in tensor.external_data)
     places = {str(entry.value) for entry in entries if entry.key == "location"}
     return [Path(path), *(Path(path).parent / place for place in sorted(places))]
 
 
 def load_model(path: StrPath) -> ModelProto:
-    model = _parse(path)
+    model = parse_file(path)
     try:
         # onnx refuses locations outside this folder.
         onnx.load_external_data_for_model(model, str(Path(path).parent))
@@ -56,7 +56,7 @@ def load_model(path: StrPath) -> ModelProto:
     return model
 
 
-def _parse(path: StrPath) -> ModelProto:
+def parse_file(path: StrPath) -> ModelProto:
     if Path(path).is_file() and Path(path).stat().st_size > MAX_FILE_BYTES:
         raise ModelError(f"{path}: an .onnx file holds at most 2 GB")
     try:
