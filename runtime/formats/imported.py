@@ -29,6 +29,8 @@ class Imported:
     notes: list[str] = field(default_factory=list)
     # By layer name, the scales of an already quantized model that ncnn can run safely.
     scales: dict[str, StoredScales] = field(default_factory=dict)
+    # By layer name, the type of the source model's operator that it came from, such as Gemm.
+    source_types: dict[str, str] = field(default_factory=dict)
     # What the check of a conversion found: the largest error as a share of its output's peak.
     difference: float | None = None
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from ..compatibility.releases import DEFAULT_RELEASE
 from ..errors import ModelError, NcnnqError
 from ..files import StrPath
 from ..graph import Graph
@@ -44,38 +45,46 @@ def model_files(path: StrPath) -> list[Path]:
 
 
 def import_model(
-    path: StrPath, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None
+    path: StrPath,
+    *,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    release: int = DEFAULT_RELEASE,
 ) -> Imported:
     """Like `load_graph`, with the importer's notes and the scales of a quantized ONNX model."""
     path = model_path(path)
     reader = _import_onnx if _format_of(path) == ".onnx" else _import_param
-    imported = reader(path, shapes, outputs)
+    imported = reader(path, shapes, outputs, release)
     imported.graph.path = path
     return imported
 
 
-def _import_onnx(path: Path, shapes: Shapes | None, outputs: Sequence[str] | None) -> Imported:
+def _import_onnx(
+    path: Path, shapes: Shapes | None, outputs: Sequence[str] | None, release: int
+) -> Imported:
     from .metadata import read_metadata
     from .onnx import read_onnx
 
     try:
-        return read_onnx(path, shapes=shapes, outputs=outputs)
+        return read_onnx(path, shapes=shapes, outputs=outputs, release=release)
     except NcnnqError as error:
         # Where ncnn cannot leave the size free, the model's metadata may tell it.
         settings = None if shapes else read_metadata(path).preprocessing
         if settings and settings.shape:
             with suppress(NcnnqError):
                 size = settings.for_images().shape or ()
-                return read_onnx(path, shapes=size[::-1], outputs=outputs)
+                return read_onnx(path, shapes=size[::-1], outputs=outputs, release=release)
         raise error from None
 
 
-def _import_param(path: Path, shapes: Shapes | None, outputs: Sequence[str] | None) -> Imported:
+def _import_param(
+    path: Path, shapes: Shapes | None, outputs: Sequence[str] | None, release: int
+) -> Imported:
     param, weights = model_files(path)
     if _format_of(path) == ".pnnx.param":
         from .pnnx import read_pnnx
 
-        graph = read_pnnx(param, weights, shapes)
+        graph = read_pnnx(param, weights, shapes, release)
     else:
         graph = read_ncnn(param, weights)
     if outputs:
@@ -87,11 +96,15 @@ def _import_param(path: Path, shapes: Shapes | None, outputs: Sequence[str] | No
 
 
 def load_graph(
-    path: StrPath, *, shapes: Shapes | None = None, outputs: Sequence[str] | None = None
+    path: StrPath,
+    *,
+    shapes: Shapes | None = None,
+    outputs: Sequence[str] | None = None,
+    release: int = DEFAULT_RELEASE,
 ) -> Graph:
     """Read a .param with the .bin beside it, an .onnx or a .pnnx.param.
 
     `shapes` gives input sizes in ncnn's order, such as (c, h, w). `outputs` ends the graph at
-    these blobs.
+    these blobs. `release` is the ncnn release whose layers an importer may use.
     """
-    return import_model(path, shapes=shapes, outputs=outputs).graph
+    return import_model(path, shapes=shapes, outputs=outputs, release=release).graph

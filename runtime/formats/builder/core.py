@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...compatibility.releases import DEFAULT_RELEASE
 from ...graph import Graph
 from ...layer import Array, Layer, layer_type
 from ...layers.axes import AXIS_LETTERS, MAX_BLOB_VALUES, MAX_RANK
@@ -59,10 +60,14 @@ Operand = Value | Array | float
 class Builder:
     """Collects layers. Whatever the outputs do not need is dropped at the end."""
 
-    def __init__(self) -> None:
+    def __init__(self, release: int = DEFAULT_RELEASE) -> None:
         self.graph = Graph()
+        # The ncnn release that the graph is for.
+        self.release = release
         # New layers are named after this: set it to the name of the operator being converted.
         self.scope = "layer"
+        # Filled by `finish`: the scope that each layer was made in, by the layer's final name.
+        self.scopes: dict[str, str] = {}
         self.labels: dict[str, str] = {}
         self.shared: set[str] = set()
         self.stored: dict[str, Dims] = {}

@@ -5,9 +5,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from ...layer import Array
+from ...layers.matrix import NO_C
 from .axes import expand
 from .core import Axes, Operand, Value, apply
-from .elementwise import broadcast_shapes, with_rank
+from .elementwise import ROW_C, broadcast_shapes, with_rank
 from .layout import (
     arrange,
     as_value,
@@ -22,26 +23,32 @@ from .sizes import Inexpressible, is_fixed
 
 
 def linear(x: Value, weight: Array, bias: Array | None = None) -> Value:
-    """`x @ weight.T + bias`, as a layer that has int8 scales per output."""
+    """`x @ weight.T + bias`, as the quickest layer for the rows that `x` has."""
     last = x.ndim - 1
     if is_fixed(x.shape[last]) and x.shape[last] != weight.shape[1]:
         raise Inexpressible(f"it takes {weight.shape[1]} values per row, but gets {x.shape}")
     rows = other_axes(x, [last])
     shape = resized(x.shape, {last: len(weight)})
     weights = [weight] if bias is None else [weight, bias]
+    if rows and len(rows) != 2:
+        groups: list[Axes] = [rows, (last,)]
+        sizes = {"constantN": len(weight), "constantK": weight.shape[1]}
+        form = {"transB": 1, "constantB": 1, "constantC": 1}
+        form["constant_broadcast_type_C"] = NO_C if bias is None else ROW_C
+        return emit("Gemm", [arrange(x, groups)], shape, groups, weights, (), **form, **sizes)
     params = {
         "num_output": len(weight),
         "bias_term": int(bias is not None),
         "weight_data_size": weight.size,
     }
-    if len(rows) == 2:
+    if rows:
         # Rows that form an image, as in ConvNeXt: ncnn's convolution is its quickest product.
-        groups: list[Axes] = [(last,), rows[:1], rows[1:]]
+        groups = [(last,), rows[:1], rows[1:]]
         x = arrange(x, groups)
         return emit("Convolution", [x], shape, groups, weights, (), kernel_w=1, **params)
-    groups = [rows, (last,)] if rows else [(last,)]
+    groups = [(last,)]
     # InnerProduct flattens an image itself.
-    x = x if not rows and len(x.stored) == 3 else arrange(x, groups)
+    x = x if len(x.stored) == 3 else arrange(x, groups)
     return emit("InnerProduct", [x], shape, groups, weights, (), **params)
 
 
@@ -81,7 +88,8 @@ def layer_norm(x: Value, axes: Sequence[int], eps: float) -> Value:
 
 def rms_norm(x: Value, axes: Sequence[int], eps: float) -> Value:
     x = _with_last(x, axes)
-    return apply("RMSNorm", x, affine_size=x.stored[-1], eps=eps, affine=0)
+    size = int(x.stored[-1])
+    return apply("RMSNorm", x, [np.ones(size)], affine_size=size, eps=eps, affine=1)
 
 
 def group_norm(x: Value, groups: int, scale: Array, shift: Array, eps: float) -> Value:

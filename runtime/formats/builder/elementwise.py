@@ -1,4 +1,4 @@
-"""Arithmetic with NumPy's broadcasting, and its folding into the layer before."""
+"""Arithmetic with NumPy's broadcasting."""
 
 import itertools
 from collections.abc import Sequence
@@ -10,7 +10,9 @@ from ...layer import FLOAT_MAX, Array
 from ...layers.arithmetic import Binary
 from ...layers.axes import MAX_RANK
 from ...layers.elementwise import Unary
-from ...layers.weighted import Weighted, per_channel
+from ...layers.matrix import Gemm
+from ...layers.normalization import LayerNorm, RMSNorm
+from ...layers.weighted import per_channel
 from .core import Axes, Operand, Value, apply
 from .layout import (
     arrange,
@@ -24,6 +26,8 @@ from .layout import (
 )
 from .sizes import Dims, Inexpressible, is_fixed
 
+# As Gemm's `constant_broadcast_type_C`: one row, which is added to each.
+ROW_C = 4
 _TINY = float(np.finfo(np.float32).tiny)
 
 
@@ -73,8 +77,6 @@ def _broadcast(name: str, a: Operand, b: Operand) -> Value:
 def scale_channels(x: Value, scale: Array, shift: Array, axis: int = 1) -> Value:
     """`x * scale + shift` along `axis`, as a BatchNorm at inference is."""
     scale, shift = (_array_with_rank(per_channel(v, x.ndim - axis), x.ndim) for v in (scale, shift))
-    if folded := _fold(x, scale, shift):
-        return folded
     groups = isolating(x, [axis])
     if groups[0] != (axis,):
         return binary("add", binary("mul", x, scale), shift)
@@ -135,7 +137,7 @@ def _with_constant(name: str, x: Value, constant: Array, shape: Dims) -> Value:
         if terms := _as_affine(name, constant):
             if (terms[0] == 1).all() and not terms[1].any():
                 return x
-            if folded := _fold(x, *terms):
+            if folded := _as_row_weights(x, *terms):
                 return folded
         if constant.size == 1:
             kind = Binary[name.upper()]
@@ -184,30 +186,34 @@ def _as_affine(name: str, constant: Array) -> tuple[Array, Array] | None:
     return terms.get(name)
 
 
-def _fold(x: Value, scale: Array, shift: Array) -> Value | None:
-    """`x * scale + shift` by new weights for the layer that made `x`, where that can be."""
+def _as_row_weights(x: Value, scale: Array, shift: Array) -> Value | None:
+    """`x * scale + shift` as the weights of the Gemm or the norm that made `x`.
+
+    Exporters write a linear layer's bias and a norm's gain as operators of their own. These run
+    along a blob's rows; what runs along its channels is left to the optimizer.
+    """
     layer = x.producer
-    is_norm = layer.type_name == "LayerNorm"
-    if x.blob in x.builder.shared or not (is_norm or isinstance(layer, Weighted)):
+    if x.blob in x.builder.shared or not isinstance(layer, Gemm | LayerNorm | RMSNorm):
         return None
-    groups = natural_groups(x) or [()]
-    channel = groups[-1 if is_norm or layer.type_name == "InnerProduct" else 0]
-    if any(size > 1 and axis not in channel for axis, size in enumerate(scale.shape)):
+    row = (natural_groups(x) or [()])[-1]
+    if any(size > 1 and axis not in row for axis, size in enumerate(scale.shape)):
         return None
     if scale.size > 1:
-        full = [int(dim) if axis in channel else 1 for axis, dim in enumerate(x.shape)]
-        scale, shift = (arrange_array(np.broadcast_to(v, full), [channel]) for v in (scale, shift))
+        full = [int(dim) if axis in row else 1 for axis, dim in enumerate(x.shape)]
+        scale, shift = (arrange_array(np.broadcast_to(v, full), [row]) for v in (scale, shift))
+    scale, shift = scale.ravel(), shift.ravel()
     twin = layer.copy()
     twin.outputs = [f"{x.blob}+{len(x.builder.graph)}"]
-    if isinstance(twin, Weighted):
-        if len(twin.inputs) > 1:
+    gain, bias = ("B", "C") if isinstance(twin, Gemm) else ("gamma", "beta")
+    if (scale != 1).any():
+        twin.weights[gain] = twin.weights[gain] * per_channel(scale, twin.weights[gain].ndim)
+    if bias in twin.weights:
+        twin.weights[bias] = twin.weights[bias] * scale + shift
+    elif shift.any():
+        if not isinstance(twin, Gemm):
             return None
-        twin.bias_term = 1
-    weight, bias = (item.name for item in twin.weight_layout())
-    old = twin.weights[weight]
-    twin.weights[weight] = old * per_channel(scale, old.ndim)
-    old_bias = twin.weights.get(bias, np.zeros(len(old), np.float32))
-    twin.weights[bias] = old_bias * scale.ravel() + shift.ravel()
+        twin.constant_broadcast_type_C = ROW_C
+        twin.weights[bias] = np.full((1, twin.constantN), shift, np.float32)
     x.builder.graph.append(twin)
     return replace(x.builder.view(twin.outputs[0], x.stored, x.shape, []), order=x.order)
 

@@ -3,7 +3,9 @@
 from collections.abc import Mapping
 
 from ...graph import Graph
+from ...layer import Layer
 from ...layers.axes import MAX_RANK
+from ...layers.joining import MemoryData
 from ...layers.wiring import Input, Split
 from .activations import recognise_activations
 from .core import Axes, Builder, Value, ncnn_name
@@ -41,12 +43,13 @@ def finish(builder: Builder, outputs: Mapping[str, Value], batched: bool = True)
             layers.append(Split(name, [blob], [f"#{name}"]))
             blob = f"#{name}"
         names[blob] = _unique(name, set(names.values()))
-    blob_names, layer_names = set(names.values()), set[str]()
+    blob_names, layer_names = set(names.values()), _layer_names(layers)
+    builder.scopes = {name: layer.name for layer, name in layer_names.items()}
     result = Graph()
     # Inputs first, in the source model's order.
     for old in sorted(layers, key=lambda layer: not isinstance(layer, Input)):
         layer = old.copy()
-        layer.name = _unique(layer.name, layer_names)
+        layer.name = layer_names[old]
         for blob in layer.outputs:
             if blob not in names:
                 names[blob] = _unique(builder.labels.get(blob, layer.name), blob_names)
@@ -54,6 +57,14 @@ def finish(builder: Builder, outputs: Mapping[str, Value], batched: bool = True)
         layer.outputs = [names[blob] for blob in layer.outputs]
         result.append(layer)
     return result
+
+
+def _layer_names(layers: list[Layer]) -> dict[Layer, str]:
+    """Of the layers that one operator became, the one with its weights keeps its name."""
+    taken: set[str] = set()
+    ranked = sorted(layers, key=lambda layer: bool(layer.inputs) and not layer.weights)
+    ranked.sort(key=lambda layer: isinstance(layer, MemoryData))
+    return {layer: _unique(layer.name, taken) for layer in ranked}
 
 
 def _unique(stem: str, taken: set[str]) -> str:

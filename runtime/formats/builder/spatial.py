@@ -4,7 +4,6 @@ One spatial axis is run as an image of height 1: ncnn has int8 only for 2-D conv
 """
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
@@ -42,7 +41,7 @@ def convolution(
     if groups == 1 and {*kernel, *sizes, *x.shape[2:]} == {1}:
         y = linear(reshape(x, x.shape[:2]), weight.reshape(len(weight), -1), bias)
         return reshape(y, (*y.shape, *sizes))
-    x, pads = _absorb_padding(arrange(x, _image_groups(x)), pads)
+    x = arrange(x, _image_groups(x))
     params = _per_axis(kernel=kernel, stride=stride, dilation=dilation) | _pad_params(pads)
     return _weighted("Convolution", x, weight, bias, groups, sizes, params)
 
@@ -211,18 +210,6 @@ def _window_counts(
         (size + (sum(border) - extent)) // step + 1
         for size, extent, step, border in zip(x.shape[2:], extents, stride, pads, strict=True)
     ]
-
-
-def _absorb_padding(x: Value, pads: Padding) -> tuple[Value, Padding]:
-    """Read past a Padding layer that only adds a border of zeros."""
-    layer: Any = x.producer
-    if layer.type_name != "Padding" or x.ndim != 4 or isinstance(pads, int):
-        return x, pads
-    if layer.type or layer.value or layer.front or layer.behind:
-        return x, pads
-    (top, bottom), (left, right) = pads
-    pads = [(top + layer.top, bottom + layer.bottom), (left + layer.left, right + layer.right)]
-    return replace(x, blob=layer.inputs[0]), pads
 
 
 def _per_axis(**settings: Sequence[int]) -> dict[str, Any]:

@@ -8,8 +8,8 @@ import numpy as np
 from onnx import NodeProto, TensorProto
 
 from ...errors import ModelError
-from ...graph import Graph
 from ..builder import Builder, Inexpressible, NeedsShape, Operand, Value, as_value, finish
+from ..imported import Imported
 from . import operators as operators
 from .feeds import Feed, free_sizes
 from .folding import fold, is_random, measure
@@ -32,8 +32,8 @@ class Unconvertible(ModelError):
         self.needs_shape = needs_shape
 
 
-def convert(source: Source, feeds: Sequence[Feed]) -> Graph:
-    walk = _Walk(source, feeds)
+def convert(source: Source, feeds: Sequence[Feed], release: int) -> Imported:
+    walk = _Walk(source, feeds, release)
     walk.run(source.nodes)
     if walk.obstacles:
         raise walk.refusal()
@@ -44,9 +44,12 @@ def convert(source: Source, feeds: Sequence[Feed]) -> Graph:
             if isinstance(x, np.ndarray) and x.dtype == object:
                 raise NeedsShape
             outputs[name] = as_value(walk.builder, x)
-        return finish(walk.builder, outputs, is_batched(feeds))
+        graph = finish(walk.builder, outputs, is_batched(feeds))
     except Inexpressible as error:
         raise Unconvertible(f"its outputs: {error}", isinstance(error, NeedsShape)) from None
+    scopes = walk.builder.scopes.items()
+    types = {name: walk.types[scope] for name, scope in scopes if scope in walk.types}
+    return Imported(graph, source_types=types)
 
 
 def is_batched(feeds: Iterable[Feed]) -> bool:
@@ -54,9 +57,11 @@ def is_batched(feeds: Iterable[Feed]) -> bool:
 
 
 class _Walk:
-    def __init__(self, source: Source, feeds: Sequence[Feed]) -> None:
+    def __init__(self, source: Source, feeds: Sequence[Feed], release: int) -> None:
         self.source = source
-        self.builder = Builder()
+        self.builder = Builder(release)
+        # The operator type of each converted node, by its name.
+        self.types: dict[str, str] = {}
         self.tensors: dict[str, Any] = dict(source.constants)
         self.makers: dict[str, NodeProto] = {}
         self.integers = {feed.name for feed in feeds if feed.dtype not in (np.float32, bool)}
@@ -132,6 +137,7 @@ class _Walk:
         if from_integers and kind not in (*_KEEPING_INTEGERS, "Cast", "DequantizeLinear"):
             raise Inexpressible("ncnn has no integer arithmetic")
         self.builder.scope = name_of(node)
+        self.types[name_of(node)] = node.op_type
         if matched := match(node, History(self.tensors, self.makers, self.followers)):
             return [matched]
         used = [self.readers[name] > 0 for name in node.output]

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 from onnx import ModelProto
 
+from ...compatibility.releases import DEFAULT_RELEASE
 from ...errors import ModelError, NcnnqError
 from ...files import StrPath
 from ..builder import ncnn_name
@@ -22,6 +23,7 @@ def read_onnx(
     *,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
+    release: int = DEFAULT_RELEASE,
     check: bool = True,
 ) -> Imported:
     """Convert an .onnx file, and unless told otherwise compare the result with it.
@@ -30,7 +32,7 @@ def read_onnx(
     """
     model = load_model(path)
     try:
-        return import_onnx(model, shapes=shapes, outputs=outputs, check=check)
+        return import_onnx(model, shapes=shapes, outputs=outputs, release=release, check=check)
     except NcnnqError as error:
         error.args = (f"{path}: {error}",)
         raise
@@ -43,12 +45,13 @@ def import_onnx(
     *,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
+    release: int = DEFAULT_RELEASE,
     check: bool = True,
 ) -> Imported:
     """`read_onnx` for a model in memory."""
     source, quantized = dequantize(read_source(model, outputs))
     feeds = plan_feeds(source, shapes)
-    imported = _first_that_works(source, feeds, check)
+    imported = _first_that_works(source, feeds, release, check)
     for feed in feeds:
         name = ncnn_name(feed.name)
         if feed.channels_last:
@@ -62,7 +65,7 @@ def import_onnx(
     return imported
 
 
-def _first_that_works(source: Source, feeds: list[Feed], check: bool) -> Imported:
+def _first_that_works(source: Source, feeds: list[Feed], release: int, check: bool) -> Imported:
     """Try the model as it is, then at the given size, then one sample of a fixed batch."""
     attempts = [(feeds, 1, "")]
     if any(feed.varies and feed.given for feed in feeds):
@@ -77,8 +80,9 @@ def _first_that_works(source: Source, feeds: list[Feed], check: bool) -> Importe
     refusals = []
     for candidates, batch, note in attempts:
         try:
-            graph = convert(_unbatched(source, batch) if batch > 1 else source, candidates)
-            imported = Imported(graph, [note] if note else [])
+            single = _unbatched(source, batch) if batch > 1 else source
+            imported = convert(single, candidates, release)
+            imported.notes += [note] if note else []
             # Only the check can tell that the samples of a batch are independent.
             if check or batch > 1:
                 imported.difference = check_conversion(source, candidates, imported.graph, batch)

@@ -99,7 +99,6 @@ def _scales(layer: Quantizable, stored: Quantized) -> StoredScales | str:
         return "its input is not symmetric int8"
     if 1 / stored.step > FP16_MAX:
         return "its input scale overflows the fp16 that phones use"
-    # From the weights as they are now, for a BatchNorm may have been folded into them.
     count = layer.groups if isinstance(layer, ConvolutionDepthWise) else layer.num_output
     rows = layer.weights["weight"].reshape(count, -1)
     largest, peaks = np.abs(rows).max(axis=1), stored.peaks.reshape(count, -1).max(axis=1)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from ...compatibility.releases import DEFAULT_RELEASE
 from ...errors import ModelError
 from ...files import Readable, source_name
 from ...graph import Graph
@@ -28,7 +29,9 @@ _REDUNDANT = {
 _NAMES_SHOWN = 5
 
 
-def read_pnnx(param: Readable, weights: Readable, shapes: Shapes | None = None) -> Graph:
+def read_pnnx(
+    param: Readable, weights: Readable, shapes: Shapes | None = None, release: int = DEFAULT_RELEASE
+) -> Graph:
     """Convert a model. As in pnnx's own ncnn files, its blobs are in0, in1... and out0, out1...
 
     `shapes`, in ncnn's order, replaces the input sizes that the file states. Sizes that the file
@@ -39,7 +42,7 @@ def read_pnnx(param: Readable, weights: Readable, shapes: Shapes | None = None) 
     _check_supported(name, nodes)
     archive = Archive(weights)
     for keep_open in (True, False):
-        conversion = _Conversion(nodes, archive, shapes, keep_open)
+        conversion = _Conversion(nodes, archive, shapes, keep_open, release)
         try:
             with np.errstate(all="ignore"):
                 return conversion.graph()
@@ -76,7 +79,12 @@ def _check_supported(name: str, nodes: list[Node]) -> None:
 
 class _Conversion:
     def __init__(
-        self, nodes: list[Node], archive: Archive, shapes: Shapes | None, keep_open: bool
+        self,
+        nodes: list[Node],
+        archive: Archive,
+        shapes: Shapes | None,
+        keep_open: bool,
+        release: int,
     ) -> None:
         self.nodes = nodes
         self.keep_open = keep_open
@@ -84,7 +92,7 @@ class _Conversion:
         self.place = ""
         # The file's own shapes hold only at the input sizes that it states.
         self.checks_shapes = True
-        self.builder = Builder()
+        self.builder = Builder(release)
         self.archive = archive
         self.readers = Counter(operand for node in nodes for operand in node.inputs)
         fed = [operand for node in nodes if node.kind == "pnnx.Input" for operand in node.outputs]

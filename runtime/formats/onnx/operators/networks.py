@@ -106,7 +106,12 @@ def gemm(
     transA: int = 0,
     transB: int = 0,
 ) -> Value:
-    y = ncnn.matmul(_swapped(a) if transA else a, _swapped(b) if transB else b)
+    left, right = _swapped(a) if transA else a, _swapped(b) if transB else b
+    if isinstance(left, Value) and isinstance(right, np.ndarray) and isinstance(c, np.ndarray):
+        outputs = right.shape[1]
+        if c.shape in ((outputs,), (1, outputs)):
+            return ncnn.linear(left, right.T * alpha, c * beta)
+    y = ncnn.matmul(left, right)
     y = binary("mul", y, alpha)
     if c is None:
         return y

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from ncnnq.quant.optimize import optimize
 from ncnnq.runtime import ModelError
 from ncnnq.runtime.formats.onnx import import_onnx
 from support.graphs import noise
@@ -26,13 +27,28 @@ def test_a_small_classifier_has_its_norms_and_biases_folded(opset):
         i = GlobalAveragePool(h) j = Flatten(i) k = MatMul(j, v) y = Add(k, s)"""
     model = parse(ANY_IMAGE, body, opset, w=(8, 8, 3, 3), g=POSITIVE, s=(8,), m=(8,), v=(8, 8))
     graph = check_import(model, *SIZES)
-    assert kinds(graph) == {"Convolution": 2, "ReLU": 2, "Pooling": 2, "InnerProduct": 1}
+    assert kinds(optimize(graph)) == {"Convolution": 2, "Pooling": 2, "InnerProduct": 1}
     assert graph.has_blob("d")
 
 
-def test_nothing_is_folded_into_a_convolution_with_two_readers():
-    model = parse(IMAGE, "a = Conv(x, w) b = Mul(a, k) y = Max(a, b)", w=(8, 8, 1, 1), k=(8, 1, 1))
-    assert kinds(check_import(model))["Convolution"] == 1
+def test_a_linear_layer_on_tokens_is_one_gemm():
+    body = "a = MatMul(x, w) b = Add(bias, a) y = Mul(b, gain)"
+    model = parse("(float[1,T,8] x) => (float y)", body, w=(8, 6), bias=(6,), gain=(6,))
+    assert kinds(check_import(model, (1, 1, 8), (1, 9, 8))) == {"Gemm": 1}
+
+
+def test_nothing_is_folded_into_a_gemm_with_two_readers():
+    body = "a = MatMul(x, w) b = Mul(a, k) y = Max(a, b)"
+    model = parse("(float[1,5,8] x) => (float y)", body, w=(8, 6), k=(6,))
+    assert kinds(check_import(model))["Gemm"] == 1
+
+
+def test_the_layer_with_the_weights_has_its_nodes_name_and_type():
+    body = "t = Transpose<perm=[0,2,1]>(x) f = Flatten(t) [fc] y = Gemm(f, w, bias)"
+    imported = import_onnx(parse("(float[1,2,4] x) => (float y)", body, w=(8, 3), bias=(3,)))
+    layer = imported.graph.producer("y")
+    assert (layer.type_name, layer.name) == ("InnerProduct", "fc")
+    assert imported.source_types["fc"] == "Gemm"
 
 
 @pytest.mark.parametrize(

@@ -50,4 +50,4 @@ def test_pytorchs_form_with_a_norm_after_the_convolution():
     gains = np.float32([0.5, -2, 1])
     constants = {"w": (3, 2, 3, 3), "g": gains, "v": np.ones(3, np.float32), "zero": np.int8(0)}
     model = parse("(float[1,2,5,5] x) => (float y)", body, signed_step=-0.02, **constants)
-    np.testing.assert_allclose(import_onnx(model).scales["c"].weight, 50 / np.abs(gains), 1e-4)
+    np.testing.assert_allclose(import_onnx(model).scales["c"].weight, 50, 1e-4)
