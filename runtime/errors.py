@@ -32,3 +32,8 @@ def choose(what: str, word: str, choices: Iterable[str]) -> str:
             f"not {word!r}{suggestion(spelling, by_spelling)}"
         )
     return by_spelling[spelling]
+
+
+def counted(count: int, noun: str, plural: str = "") -> str:
+    """Such as "1 image" or "1,200 images"."""
+    return f"{count:,} {noun if count == 1 else plural or noun + 's'}"

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable, Sequence
 
-from rich.console import Console
-from rich.table import Table
-
 
 def format_table(header: Sequence[str], rows: Iterable[Sequence[str]], alignments: str) -> str:
     """`alignments` has a `<` or a `>` for each column. No cell is cut, so names can be copied."""
+    # It is slow to import, and commands import this file when they start.
+    from rich.console import Console
+    from rich.table import Table
+
     table = Table(box=None, pad_edge=False)
     for title, side in zip(header, alignments, strict=True):
         table.add_column(title, justify="left" if side == "<" else "right")
