@@ -5,15 +5,16 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from ..kernels.dots import DEPTH, Dot, needs_unsigned_input
-from ..kernels.gemm import STEP_BYTES, Gemm
+from ..kernels.dots import CELL_BYTES, DEPTH, Dot, has_sdot, needs_unsigned_input
+from ..kernels.gemm import STEP_BYTES, Gemm, Unrolling
+from ..kernels.jit import Kernel
 from ..kernels.program import Encoding
 from ..kernels.target import Target
-from ..kernels.window import Window
+from ..kernels.window import DotWindow, Window
 from .constants import derived
 from .lower_winograd import choose_tile_size, winograd_step
 from .nodes import Anchor, Convolution, Pool, Product, View
-from .packing import Columns, pack_depthwise, pack_panels
+from .packing import Columns, pack_depthwise, pack_depthwise_columns, pack_panels
 from .programs import Work
 from .steps import FLOATS, Argument, Format, Place, Step, natural_format, parts, power_of_two_below
 from .tiling import choose_columns, choose_rows, lookahead_pace
@@ -27,6 +28,8 @@ _SPAN_BYTES = 96 * 1024
 _MOST_TILES_PER_SPAN = 16
 _FEWEST_UNITS = 16
 _WINDOW_TILES = (8, 7, 5, 3, 1)
+# `DotWindow` is unrolled along both sides of the filter.
+_MOST_DOT_TAPS = 8
 
 
 class _Walk(NamedTuple):
@@ -43,13 +46,13 @@ def anchor_step(node: Anchor, work: Work, read: Read, pooled: Format, target: Ta
     """`pooled` is the format in which a Pool takes, and so gives, its values."""
     x = node.views[0]
     if isinstance(node, Pool):
-        return _window_step(node, node.combine, read(x, pooled), work, np.empty(0), target)
+        return _window_step(node, node.combine, read(x, pooled), work, target)
     if isinstance(node, Product):
         return _product_step(node, work, read, target)
     assert isinstance(node, Convolution)
     if node.groups == len(node.weight) and node.weight.shape[1] == 1 and node.groups > 1:
         source = read(x, natural_format(x))
-        return _window_step(node, "weigh", source, work, pack_depthwise(node.weight), target)
+        return _window_step(node, "weigh", source, work, target)
     return _convolution_step(node, work, read, target)
 
 
@@ -58,12 +61,19 @@ def _window_step(
     combine: Literal["weigh", "max", "sum"],
     source: Place,
     work: Work,
-    weights: Argument,
     target: Target,
 ) -> Step:
     height, out_width, channels = node.shape
     kernel, stride, dilation = node.window
     lanes = target.lanes * (4 // source.format.item_bytes if combine == "max" else 1)
+    by_columns = (
+        node.holds_sums and has_sdot(target) and channels >= 8 and max(kernel) <= _MOST_DOT_TAPS
+    )
+    if by_columns:
+        # The weights of a row, and the sums, must fit the registers.
+        lanes = 16 if max(kernel) <= 3 else 8
+    elif target.family == "arm":
+        lanes = max(lanes, 8)
     width = min(power_of_two_below(channels), lanes)
     # The windows of one tile share their loads, which longer tiles do more of.
     pixels = min(
@@ -73,14 +83,20 @@ def _window_step(
     tiles = parts(out_width, pixels)
     program, words = work.bind()
     along = kernel[1], stride[1], dilation[1]
+    walk: Kernel = Window(combine, source.format.encoding, *along, pixels, width, program)
+    weights: Argument = np.empty(0)
+    if isinstance(node, Convolution):
+        weights = (pack_depthwise_columns if by_columns else pack_depthwise)(node.weight)
+    if by_columns:
+        walk = DotWindow(kernel[0], *along, pixels, width, program)
     return Step(
-        Window(combine, source.format.encoding, *along, pixels, width, program),
+        walk,
         [
             *(source, weights, row * stride[0], row * dilation[0], pixel, kernel[0]),
             *(out_width, tiles, channels, *words),
         ],
         height * tiles,
-        node.size / width * (kernel[0] * kernel[1] + len(work)),
+        node.size / min(width, target.lanes) * (kernel[0] * kernel[1] + len(work)),
     )
 
 
@@ -89,12 +105,19 @@ def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Encoding]:
     weight, x = node.weight, node.views[0]
     if x.scale is None:
         return "float", "f32"
+    if target.byte_dot == "smmla" and node.shape[0] * node.shape[1] > 1:
+        return "octets", "s8"
     if x.node.nonnegative or not needs_unsigned_input(target):
         return "bytes", "s8"
     if target.byte_dot == "vnni":
         return "bytes", "u8"
     peak = derived(weight, "peak", lambda: max(int(weight.max()), -int(weight.min())))
     return ("bytes", "u8") if peak <= _LARGEST_WEIGHT_FOR_OFFSET_PAIRS else ("words", "s16")
+
+
+def _columns(count: int, dot: Dot, target: Target) -> Columns:
+    # ARM narrows four registers of results to one of bytes, if their channels are adjacent.
+    return choose_columns(count, dot, target, joined=target.family == "arm")
 
 
 def _convolution_step(node: Convolution, work: Work, read: Read, target: Target) -> Step:
@@ -114,7 +137,7 @@ def _convolution_step(node: Convolution, work: Work, read: Read, target: Target)
         for y in range(kernel_h)
         for x in range(0, kernel_w, merged)
     ]
-    columns = choose_columns(outputs // node.groups, dot, target)
+    columns = _columns(outputs // node.groups, dot, target)
     panels = pack_panels(node.weight, dot, columns, len(taps), offset_input=encoding == "u8")
     blocks = [
         [group * channel_bytes, (group * columns.blocks + block) * panels.block_bytes]
@@ -122,16 +145,16 @@ def _convolution_step(node: Convolution, work: Work, read: Read, target: Target)
         for group in range(node.groups)
         for block, firsts in enumerate(columns.firsts())
     ]
-    run = STEP_BYTES * parts(merged * channels, DEPTH[dot])
+    run = CELL_BYTES[dot] * parts(merged * channels, DEPTH[dot])
     walk = _Walk(row * stride[0], pixel * stride[1], len(taps), run, 0)
-    return _gemm_step(node, work, dot, columns, [source, panels], taps, blocks, walk, target)
+    return _gemm_step(node, work, dot, columns, (source, panels), taps, blocks, walk, target)
 
 
 def _product_step(node: Product, work: Work, read: Read, target: Target) -> Step:
     dot: Dot = "words" if node.holds_sums else "float"
     left, right = (read(x, Format("s16", x.scale) if x.scale else FLOATS) for x in node.views)
     batch, steps, count, _ = right.layout.shape
-    columns = choose_columns(count, dot, target)
+    columns = _columns(count, dot, target)
     blocks = [
         [group * left.strides[0], group * right.strides[0] + firsts[0] * STEP_BYTES]
         + [group * count + first for first in firsts]
@@ -139,7 +162,7 @@ def _product_step(node: Product, work: Work, read: Read, target: Target) -> Step
         for firsts in columns.firsts()
     ]
     walk = _Walk(0, left.strides[1], 1, steps * STEP_BYTES, right.strides[1])
-    return _gemm_step(node, work, dot, columns, [left, right], [0], blocks, walk, target)
+    return _gemm_step(node, work, dot, columns, (left, right), [0], blocks, walk, target)
 
 
 def _gemm_step(
@@ -147,7 +170,7 @@ def _gemm_step(
     work: Work,
     dot: Dot,
     columns: Columns,
-    operands: list[Argument],
+    operands: tuple[Place, Argument],
     taps: list[int],
     blocks: list[list[int]],
     walk: _Walk,
@@ -155,7 +178,7 @@ def _gemm_step(
 ) -> Step:
     height, width, _ = node.shape
     pixels, depth_bytes = height * width, walk.tap_count * walk.run
-    rows = choose_rows(pixels, columns.vectors, dot, target)
+    rows = choose_rows(pixels, columns, dot, target)
     tiles = parts(pixels, rows)
     tiles_per_span = min(
         _SPAN_BYTES // (rows * max(walk.pixel_stride, 1)),
@@ -166,12 +189,19 @@ def _gemm_step(
     span = rows * parts(tiles, spans)
     spans = parts(pixels, span)
     # Threads share out the larger operand, and each reads all of the smaller one.
-    panel_bytes = columns.vectors * target.lanes * depth_bytes
+    panel_bytes = columns.vectors * columns.lanes * depth_bytes
     weight_bytes = len(blocks) * panel_bytes
     blocks_inner = pixels * (walk.pixel_stride + node.shape[2]) > weight_bytes
     program, words = work.bind()
+    kernel = Gemm(
+        *(dot, rows, columns.vectors, columns.width, isinstance(node, Convolution), program),
+        Unrolling.of(walk.run, dot, target),
+        has_one_tap=len(taps) == 1,
+        starts_at_zero=operands[0].format.encoding != "u8",
+    )
+    registers = len(blocks) * columns.vectors * columns.lanes // target.lanes
     return Step(
-        Gemm(dot, rows, columns.vectors, columns.width, isinstance(node, Convolution), program),
+        kernel,
         [
             *(*operands, np.array(taps, np.int64), np.array(blocks, np.int64), *walk),
             *(width, pixels, span, len(blocks) if blocks_inner else spans, int(blocks_inner)),
@@ -179,5 +209,5 @@ def _gemm_step(
             *words,
         ],
         spans * len(blocks),
-        len(blocks) * columns.vectors * max(pixels, 4) * (depth_bytes / STEP_BYTES + len(work)),
+        registers * max(pixels, 4) * (depth_bytes / STEP_BYTES + len(work)),
     )

@@ -31,6 +31,9 @@ def elementwise_step(work: Work, target: Target) -> Step:
     *outer, rows, size = shape
     largest = max(place.format.item_bytes for place in (*work.sources, *work.results))
     lanes = target.lanes * 4 // largest
+    if target.family == "arm":
+        # Its registers are short and many.
+        lanes = 8 if woven else 16
     width = min(power_of_two_below(size // (woven or 1)), lanes) * (woven or 1)
     span = width * parts(min(size, _UNIT_SIZE), width)
     row_span = max(_UNIT_SIZE // span, 1)
@@ -40,7 +43,7 @@ def elementwise_step(work: Work, target: Target) -> Step:
         Elementwise(len(outer) + 1, width, program),
         [*counts, rows, row_span, size, span, *words],
         math.prod(counts),
-        math.prod(shape) / min(width, lanes) * (len(work) + 2),
+        math.prod(shape) / min(width, target.lanes * 4 // largest) * (len(work) + 2),
     )
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..kernels.dots import DEPTH, Dot
-from ..kernels.gemm import STEP_BYTES
+from ..kernels.gemm import STEP_BYTES, Unrolling
 from ..kernels.ir import CACHE_LINE
 from ..kernels.target import Target
 from ..kernels.winograd import VARIANTS, Winograd
@@ -87,12 +87,13 @@ def winograd_step(node: Convolution, size: int, source: Place, work: Work, targe
     points = len(panels.transform)
     across = parts(width, size)
     tiles = across * parts(height, size)
-    rows = choose_rows(tiles, columns.vectors, dot, target)
+    rows = choose_rows(tiles, columns, dot, target)
     input_width = _input_width(node, target)
     program, words = work.bind()
-    kernel = Winograd(size, dot, rows, columns.vectors, columns.width, input_width, program)
-
     run = STEP_BYTES * parts(channels, DEPTH[dot])
+    tile = rows, columns.vectors, columns.width
+    kernel = Winograd(size, dot, *tile, input_width, program, Unrolling.of(run, dot, target))
+
     tile_bytes = CACHE_LINE * (parts(points * run, CACHE_LINE) + 1)
     bytes_per_tile = tile_bytes + kernel.product_bytes(target)
     # Each span reads all the weights again, so large weights call for long spans.

@@ -14,7 +14,7 @@ from ..layer import Array
 from .constants import aligned_empty, derived
 from .steps import Loadable, parts
 
-WEIGHT_TYPE = {"float": np.float32, "words": np.int16, "bytes": np.int8}
+WEIGHT_TYPE = {"float": np.float32, "words": np.int16, "bytes": np.int8, "octets": np.int8}
 
 
 @dataclass(frozen=True, eq=False)
@@ -139,3 +139,11 @@ def pack_depthwise(weight: Array) -> Packing:
     dot: Dot = "words" if weight.dtype == np.int8 else "float"
     depth = in_cells(np.arange(weight[0].size)[:, None], DEPTH[dot])
     return Packing(weight, WEIGHT_TYPE[dot], np.arange(len(weight))[None], depth)
+
+
+def pack_depthwise_columns(weight: Array) -> Packing:
+    """From (channels, 1, h, w) to `DotWindow`'s (groups of four rows, w, channels, 4)."""
+    height, width = weight.shape[2:]
+    columns = in_cells(np.arange(height * width).reshape(height, width).T, DEPTH["bytes"])
+    depth = columns.reshape(width, -1, DEPTH["bytes"]).swapaxes(0, 1).reshape(columns.shape)
+    return Packing(weight, np.int8, np.arange(len(weight))[None], depth)

@@ -2,7 +2,7 @@
 
 import functools
 
-from ..kernels.dots import DEPTH, Dot, spare_registers, step_cost
+from ..kernels.dots import DEPTH, Dot, spare_registers, step_cost, steps_per_load
 from ..kernels.ir import CACHE_LINE
 from ..kernels.target import Target
 from .packing import Columns
@@ -14,47 +14,72 @@ _MOST_VECTORS = 5
 # Two multiplies and two loads start per cycle, and a sum is ready after about four.
 _PORTS, _LATENCY = 2, 4
 _TILE_START = 10
+# By the registers of a block: narrow blocks walk the image more often, and only four of them
+# make a whole register of bytes.
+_JOINED_COSTS = {1: 1.2, 2: 1.1, 3: 1.1, 4: 1.0, 5: 1.1, 6: 1.05}
 
 
-def _most_rows(vectors: int, dot: Dot, target: Target) -> int:
-    free = target.registers - vectors - 1 - spare_registers(dot, target)
-    return min(free // vectors, _MOST_ROWS)
+def _row_choices(registers: int, dot: Dot, target: Target) -> range:
+    """The heights of tiles that fit, for a row of sums in this many registers."""
+    if steps_per_load(dot, target) == 1:
+        most = (target.registers - registers - 1 - spare_registers(dot, target)) // registers
+    else:
+        # Each row keeps its input in a register, and the weights pass through two.
+        # Pairing the rows for `smmla` takes three more.
+        most = (target.registers - (5 if dot == "octets" else 2)) // (registers + 1)
+    together = 2 if dot == "octets" else 1
+    return range(together, min(most, _MOST_ROWS) + 1, together)
 
 
-def _cycles(rows: int, vectors: int) -> float:
-    loads = (rows + vectors) / _PORTS
+def _cycles(rows: int, registers: int, dot: Dot, target: Target) -> float:
+    loads = (rows / steps_per_load(dot, target) + registers) / _PORTS
     # Loads that are hidden in theory still cost a little, and so does the loop.
-    return max(rows * vectors / _PORTS, loads, _LATENCY) + 0.1 * loads + 0.2
+    return max(rows * registers / _PORTS, loads, _LATENCY) + 0.1 * loads + 0.2
+
+
+def _registers(columns: Columns, target: Target) -> int:
+    return columns.vectors * columns.lanes // target.lanes
 
 
 @functools.cache
-def choose_columns(count: int, dot: Dot, target: Target) -> Columns:
-    """It depends on the channels alone, so that one packing serves every image size."""
+def choose_columns(count: int, dot: Dot, target: Target, joined: bool = False) -> Columns:
+    """It depends on the channels alone, so that one packing serves every image size.
+
+    If `joined`, a block is one vector of several registers.
+    """
 
     def cost(columns: Columns) -> float:
-        rows = _most_rows(columns.vectors, dot, target)
-        return columns.blocks * _cycles(rows, columns.vectors) / max(rows, 0.1)
+        registers = _registers(columns, target)
+        rows = max(_row_choices(registers, dot, target), default=0)
+        cycles = columns.blocks * _cycles(rows, registers, dot, target) / max(rows, 0.1)
+        return cycles * (_JOINED_COSTS[registers] if joined else 1)
 
-    return min((Columns(count, n, target.lanes) for n in range(1, _MOST_VECTORS + 1)), key=cost)
+    sizes = range(
+        1, min(len(_JOINED_COSTS) if joined else _MOST_VECTORS, parts(count, target.lanes)) + 1
+    )
+    shapes = [(1, n * target.lanes) if joined else (n, target.lanes) for n in sizes]
+    return min((Columns(count, *shape) for shape in shapes), key=cost)
 
 
 def product_cycles(pixels: int, outputs: int, depth: int, dot: Dot, target: Target) -> float:
     columns = choose_columns(outputs, dot, target)
-    rows = choose_rows(pixels, columns.vectors, dot, target)
-    step = _cycles(rows, columns.vectors) * step_cost(dot, target)
+    rows = choose_rows(pixels, columns, dot, target)
+    step = _cycles(rows, columns.vectors, dot, target) * step_cost(dot, target)
     tile = step * parts(depth, DEPTH[dot]) + rows * columns.vectors + _TILE_START
     return columns.blocks * parts(pixels, rows) * tile
 
 
 @functools.lru_cache(maxsize=4096)
-def choose_rows(pixels: int, vectors: int, dot: Dot, target: Target) -> int:
+def choose_rows(pixels: int, columns: Columns, dot: Dot, target: Target) -> int:
     """The full tile, unless a shorter one wastes much less: each new one is another compile."""
-    most = _most_rows(vectors, dot, target)
+    registers = _registers(columns, target)
+    choices = _row_choices(registers, dot, target)
 
     def cost(rows: int) -> float:
-        return parts(pixels, rows) * _cycles(rows, vectors) * (1 if rows == most else 1.04)
+        cycles = parts(pixels, rows) * _cycles(rows, registers, dot, target)
+        return cycles * (1 if rows == choices[-1] else 1.04)
 
-    return min(range(1, most + 1), key=cost)
+    return min(choices, key=cost)
 
 
 def lookahead_pace(columns: Columns, tiles: int) -> int:

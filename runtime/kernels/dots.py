@@ -1,7 +1,8 @@
 """The multiply-accumulate step, for each operand type and instruction set.
 
-Every form takes 32 bits per lane from each side: one float, two int16 or four int8. So the
-loops around it, and the layout of packed weights, are the same for all.
+A step takes one cell per lane from each side: one float, two int16 or four int8. So the loops
+around it, and the layout of packed weights, are the same for all. Only the cells of ARM's matrix
+instruction are longer: eight int8.
 """
 
 from typing import Literal
@@ -9,10 +10,11 @@ from typing import Literal
 from .ir import FLOAT, I8, I16, I32, Value
 from .target import Target
 
-Dot = Literal["float", "words", "bytes"]
+Dot = Literal["float", "words", "bytes", "octets"]
 
 # How many products one step adds to a lane.
-DEPTH: dict[Dot, int] = {"float": 1, "words": 2, "bytes": 4}
+DEPTH: dict[Dot, int] = {"float": 1, "words": 2, "bytes": 4, "octets": 8}
+CELL_BYTES: dict[Dot, int] = {"float": 4, "words": 4, "bytes": 4, "octets": 8}
 
 
 def sum_kind(dot: Dot) -> str:
@@ -21,7 +23,18 @@ def sum_kind(dot: Dot) -> str:
 
 def spare_registers(dot: Dot, target: Target) -> int:
     """The vector registers that a step needs besides its sums and its operands."""
-    return 0 if dot == "float" or target.byte_dot in ("vnni", "sdot") else 2
+    is_one_instruction = target.byte_dot == "vnni" or (has_sdot(target) and dot != "words")
+    return 0 if dot == "float" or is_one_instruction else 2
+
+
+def has_sdot(target: Target) -> bool:
+    return target.byte_dot in ("sdot", "smmla")
+
+
+def steps_per_load(dot: Dot, target: Target) -> int:
+    """ARM multiplies by one lane of a register, so one load of the input serves several steps."""
+    by_lane = target.family == "arm" and not spare_registers(dot, target)
+    return 16 // CELL_BYTES[dot] if by_lane else 1
 
 
 def step_cost(dot: Dot, target: Target) -> float:
@@ -41,6 +54,10 @@ def accumulate(dot: Dot, target: Target, sums: Value, x: Value, weights: Value) 
         return x.multiply_add(weights, sums)
     if dot == "words":
         return _add_word_products(target, sums, x.view(I16), weights.view(I16))
+    if dot == "octets":
+        # Two rows by two channels.
+        operands = [sums, x.view(I8), weights.view(I8)]
+        return sums.code.call("llvm.aarch64.neon.smmla.v4i32.v16i8", operands, I32, 4)
     return _add_byte_products(target, sums, x.view(I8), weights.view(I8))
 
 
@@ -67,8 +84,8 @@ def _add_byte_products(target: Target, sums: Value, x: Value, weights: Value) ->
     code, lanes = sums.code, sums.width
     if target.byte_dot == "vnni":
         return code.call(f"llvm.x86.avx512.vpdpbusd.{lanes * 32}", [sums, x, weights], I32, lanes)
-    if target.byte_dot == "sdot":
-        return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, x, weights], I32, lanes)
+    if has_sdot(target):
+        return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, weights, x], I32, lanes)
     if target.byte_dot == "maddubs":
         # The pair sums saturate at int16; the compiler picks this step only where they cannot.
         name = "avx512.pmaddubs.w.512" if lanes == 16 else "avx2.pmadd.ub.sw"

@@ -103,9 +103,13 @@ class Value:
 
     def max(self, other: Operand) -> "Value":
         """A NaN in `self` is kept, so that calibration can report it."""
+        if self.kind == FLOAT and self.code.family == "arm":
+            return self.intrinsic("maximum", other)
         return (self < other).select(self.like(other), self)
 
     def min(self, other: Operand) -> "Value":
+        if self.kind == FLOAT and self.code.family == "arm":
+            return self.intrinsic("minimum", other)
         return (self > other).select(self.like(other), self)
 
     def intrinsic(self, name: str, *others: Operand) -> "Value":
@@ -141,9 +145,18 @@ class Value:
     def shuffle(self, lanes: Iterable[int], other: "Value | None" = None) -> "Value":
         """Pick lanes of `self` followed by `other`."""
         picks = [f"i32 {lane}" for lane in lanes]
-        second = other or f"{_type(self.kind, self.width)} poison"
+        second = other or f"{_type(self.kind, self.width)} undef"
         text = f"shufflevector {self}, {second}, <{len(picks)} x i32> <{', '.join(picks)}>"
         return self.code.value(text, self.kind, len(picks))
+
+    def opaque(self) -> "Value":
+        """The same value, at no cost, but LLVM no longer sees where it came from."""
+        # A single one is moved off a loop's counter.
+        frozen = self.code.value(f"freeze {self}", self.kind, self.width)
+        return self.code.value(f"freeze {frozen}", self.kind, self.width)
+
+    def head(self, width: int) -> "Value":
+        return self.shuffle(range(width))
 
     def splat(self, width: int) -> "Value":
         return self.code.vector([self]).shuffle([0] * width)
@@ -197,7 +210,8 @@ class Code:
     table `args`, where an address is two words: an index into the table `bases`, and an offset.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, family: str) -> None:
+        self.family = family
         self._prologue: list[str] = []
         self._lines: list[str] = []
         self._declarations: dict[str, str] = {}
@@ -300,14 +314,20 @@ class Code:
         self.start(after)
 
     @contextmanager
-    def loop(self, start: Value | int, stop: Value | int, step: Value | int = 1) -> Iterator[Value]:
-        """`for index in range(start, stop, step)`, for a range that is never empty."""
+    def loop(
+        self, start: Value | int, stop: Value | int, step: Value | int = 1, as_written: bool = False
+    ) -> Iterator[Value]:
+        """`for index in range(start, stop, step)`, for a range that is never empty.
+
+        `as_written` keeps LLVM from trading the counter for others.
+        """
         counter = Variable(self.begin.like(start))
         body, after = self.label(), self.label()
         self.jump(body)
         self.start(body)
         yield counter.get()
-        counter.set(counter.get() + step)
+        following = counter.get() + step
+        counter.set(following.opaque() if as_written else following)
         self.branch(counter.get() < stop, body, after)
         self.start(after)
 
@@ -354,13 +374,21 @@ def unravel(index: Value, sizes: Sequence[Value]) -> list[Value]:
 
 
 def join(vectors: Sequence[Value]) -> Value:
-    """Vectors of one width, end to end."""
-    width = vectors[0].width
-    joined = vectors[0]
-    for vector in vectors[1:]:
-        widened = vector.shuffle(lane % width for lane in range(joined.width))
-        joined = joined.shuffle(range(joined.width + width), widened)
-    return joined
+    """Vectors end to end. None is wider than the first."""
+    if len(vectors) == 1:
+        return vectors[0]
+    # By halves, the joins fall on the borders of registers.
+    half = 1 << ((len(vectors) - 1).bit_length() - 1)
+    first, second = join(vectors[:half]), join(vectors[half:])
+    return first.shuffle(range(first.width + second.width), split(second, first.width)[0])
+
+
+def split(vector: Value, width: int) -> list[Value]:
+    """Vectors of this width. Lanes past the end are undefined."""
+    return [
+        vector.shuffle(min(lane, vector.width) for lane in range(start, start + width))
+        for start in range(0, vector.width, width)
+    ]
 
 
 def interleave(vectors: Sequence[Value]) -> list[Value]:

@@ -113,7 +113,7 @@ def _fingerprint() -> str:
 
 def _module(kernel: Kernel, target: Target, name: str, machine: Any) -> Any:
     llvm = _llvm()
-    code = Code()
+    code = Code(target.family)
     kernel.emit(code, target)
     # Windows wants large frames probed by a library call, which generated code cannot link to.
     module = llvm.parse_assembly(code.module(name, '"no-stack-arg-probe" "no-builtins"'))

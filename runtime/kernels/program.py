@@ -7,9 +7,9 @@ program, handing it the value that it has just computed, if any, as the "root".
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple
 
-from ..layers.primitives import INT8_MAX
 from .functions import apply, as_number
-from .ir import BYTES, FLOAT, I8, I16, I32, PTR, Code, Value, interleave, join
+from .ir import BYTES, FLOAT, I8, I16, I32, PTR, Code, Value, Variable, interleave, join
+from .quantizing import Clamp, Quantizer
 
 # How a buffer holds its values. "u8" is int8 plus 128; "s16" is int8 widened.
 Encoding = Literal["f32", "i32", "s8", "u8", "s16"]
@@ -103,20 +103,23 @@ def _offset(mode: str, word: Value, index: Value) -> Value:
     return word.to(PTR).word(index) if mode == "table" else word * index
 
 
-def encode(x: Value, scale: Value, store: Store) -> Value:
-    """ncnn's rounding, as `primitives.quantize` states it. A NaN becomes 127."""
-    x = x * scale.splat(x.width)
-    x = (x < INT8_MAX).select(x, INT8_MAX)
-    if store.nonnegative:
-        x += 0.5
-    else:
-        x = x.max(-INT8_MAX)
-        x += x.like(0.5).intrinsic("copysign", x)
-    # This clamp changes nothing, but it lets LLVM narrow with the CPU's saturating packs.
-    kind = KIND[store.access.encoding]
-    limit = 2 ** (8 * BYTES[kind] - 1)
-    whole = x.to(I32).min(limit - 1).max(-limit).to(kind)
-    return whole ^ -UNSIGNED_OFFSET if store.access.encoding == "u8" else whole
+class Output(NamedTuple):
+    register: int
+    array: Array
+    quantizer: Quantizer | None
+
+    def encode(self, value: Value) -> Value:
+        if not self.quantizer:
+            return value
+        whole = self.quantizer(value, self.array.kind)
+        return whole ^ -UNSIGNED_OFFSET if self.array.access.encoding == "u8" else whole
+
+
+class Channels(NamedTuple):
+    """A vector's first inner index, and the registers that depend on it alone."""
+
+    first: Value
+    loaded: dict[int, Value]
 
 
 class Epilogue:
@@ -133,21 +136,63 @@ class Epilogue:
                 self.fixed[register] = code.real().splat(width)
             elif name == "constant":
                 self.fixed[register] = code.constant(operands[0], FLOAT, width)
-        self.outputs = [
-            (store, Array(code, store.access), code.real() if store.quantizes else None)
-            for store in program.stores
-        ]
+        self.outputs = [self._output(store) for store in program.stores]
+        self._all_arrays = [*self.arrays.values(), *(output.array for output in self.outputs)]
 
-    def per_channel(self, index: Value) -> dict[int, Value]:
+    def _output(self, store: Store) -> Output:
+        array, register = Array(self.code, store.access), store.register
+        if not store.quantizes:
+            return Output(register, array, None)
+        clamps: list[Clamp] = []
+        while True:
+            name, *operands = self.program.instructions[register]
+            if name not in ("maximum", "minimum") or operands[1] not in self.fixed:
+                return Output(
+                    register, array, Quantizer(self.code.real(), clamps, store.nonnegative)
+                )
+            register = operands[0]
+            clamps.insert(0, Clamp(name, self.fixed[operands[1]].lane(0)))
+
+    def per_channel(self, index: Value) -> Channels:
         """Load what depends on the inner index alone, ahead of a loop over the outer axes."""
         steady = {n: array for n, array in self.arrays.items() if not array.varies}
-        return {n: array.read(array.base, index, self.width) for n, array in steady.items()}
+        loaded = {n: array.read(array.base, index, self.width) for n, array in steady.items()}
+        return Channels(index, loaded)
 
     def at(self, coordinates: Sequence[Value]) -> Callable[..., Value]:
         """Fix the outer coordinates. The result runs the program at an inner index."""
-        rows = {n: array.row(coordinates) for n, array in self.arrays.items()}
-        output_rows = [array.row(coordinates) for _, array, _ in self.outputs]
+        return self._at_rows({array: array.row(coordinates) for array in self._all_arrays})
 
+    def drain(
+        self,
+        tile: "Tile",
+        rows: tuple[Value | int, Value | int],
+        coordinates: Sequence[Value],
+        vectors: Sequence[Channels],
+    ) -> None:
+        """Run on a range of the tile's rows, along the last outer axis from `coordinates`."""
+        *outer, first = coordinates
+        position = Variable(first)
+        cursors = {
+            array: Variable(array.row(coordinates))
+            for array in self._all_arrays
+            if array.access.outer[-1] != "table"
+        }
+        start, stop = (tile.memory + row * tile.row_bytes for row in rows)
+        with self.code.loop(start, stop, tile.row_bytes, as_written=True) as sums:
+            here = [*outer, position.get()]
+            run = self._at_rows(
+                {x: cursors[x].get() if x in cursors else x.row(here) for x in self._all_arrays}
+            )
+            for n, (index, loaded) in enumerate(vectors):
+                address = sums + n * tile.row_bytes // len(vectors)
+                run(index, address.load(tile.kind, self.width), loaded)
+            position.set(position.get() + 1)
+            for array, cursor in cursors.items():
+                if array.access.outer[-1] == "stride":
+                    cursor.set(cursor.get() + array.outer_words[-1])
+
+    def _at_rows(self, rows: dict[Array, Value]) -> Callable[..., Value]:
         def run(
             index: Value, root: Value | None = None, loaded: dict[int, Value] | None = None
         ) -> Value:
@@ -156,15 +201,16 @@ class Epilogue:
                 if register in values:
                     continue
                 if name == "load":
-                    values[register] = self.arrays[register].read(rows[register], index, self.width)
+                    array = self.arrays[register]
+                    values[register] = array.read(rows[array], index, self.width)
                 elif name == "root":
                     assert root is not None
                     values[register] = root
                 else:
                     values[register] = apply(name, [values[n] for n in operands])
-            for (store, array, scale), row in zip(self.outputs, output_rows, strict=True):
-                value = as_number(values[store.register])
-                array.write(row, index, encode(value, scale, store) if scale else value)
+            for output in self.outputs:
+                value = output.encode(as_number(values[output.register]))
+                output.array.write(rows[output.array], index, value)
             return as_number(values[len(self.program.instructions) - 1])
 
         return run
@@ -177,15 +223,22 @@ class Tile:
     and would take several times as long to compile.
     """
 
-    def __init__(self, rows: Sequence[Sequence[Value]]) -> None:
-        sample = rows[0][0]
-        self.kind, self.vector_bytes = sample.kind, sample.width * BYTES[sample.kind]
-        self.row_bytes = len(rows[0]) * self.vector_bytes
-        self.memory = sample.code.stack_bytes(len(rows) * self.row_bytes)
-        for n, vector in enumerate(vector for row in rows for vector in row):
-            (self.memory + n * self.vector_bytes).store(vector)
+    def __init__(self, code: Code, kind: str, rows: int, columns: int, lanes: int) -> None:
+        self.kind, self.vector_bytes = kind, lanes * BYTES[kind]
+        self.row_bytes = columns * self.vector_bytes
+        self.memory = code.stack_bytes(rows * self.row_bytes)
 
-    def get(self, row: Value, column: int, width: int) -> Value:
-        return (self.memory + row * self.row_bytes + column * self.vector_bytes).load(
-            self.kind, width
-        )
+    @classmethod
+    def holding(cls, vectors: Sequence[Value]) -> "Tile":
+        """A tile of one column."""
+        tile = cls(vectors[0].code, vectors[0].kind, len(vectors), 1, vectors[0].width)
+        tile.put(0, [[vector] for vector in vectors])
+        return tile
+
+    def put(self, first_row: Value | int, rows: Sequence[Sequence[Value]]) -> None:
+        start = self.memory + first_row * self.row_bytes
+        for n, vector in enumerate(vector for row in rows for vector in row):
+            (start + n * self.vector_bytes).store(vector)
+
+    def get(self, row: Value, width: int) -> Value:
+        return (self.memory + row * self.row_bytes).load(self.kind, width)

@@ -1,5 +1,6 @@
 """The instruction sets that kernels are generated for."""
 
+import contextlib
 import functools
 import os
 from typing import Literal, NamedTuple
@@ -7,7 +8,7 @@ from typing import Literal, NamedTuple
 from ..errors import DataError
 
 # How four int8 products are added to an int32 lane.
-ByteDot = Literal["vnni", "maddubs", "sdot", "widen"]
+ByteDot = Literal["vnni", "maddubs", "sdot", "smmla", "widen"]
 
 
 class Target(NamedTuple):
@@ -31,6 +32,7 @@ TARGETS = {
         Target("avx512", "x86", _AVX512, 16, 32, "maddubs"),
         Target("avxvnni", "x86", (*_AVX2, "avxvnni"), 8, 16, "vnni"),
         Target("avx2", "x86", _AVX2, 8, 16, "maddubs"),
+        Target("i8mm", "arm", ("neon", "dotprod", "i8mm"), 4, 32, "smmla"),
         Target("sdot", "arm", ("neon", "dotprod"), 4, 32, "sdot"),
         Target("neon", "arm", ("neon",), 4, 32, "widen"),
         Target("portable", "any", (), 4, 16, "widen"),
@@ -45,8 +47,10 @@ def host_targets() -> tuple[Target, ...]:
     from numpy._core._multiarray_umath import __cpu_features__ as numpy_features
 
     if llvm.get_process_triple().startswith(("aarch64", "arm64")):
-        # LLVM lists an ARM CPU's features on Linux only; NumPy knows them everywhere.
+        # LLVM lists an ARM CPU's features on Linux only; NumPy knows `dotprod` everywhere.
         present = {"neon": True, "dotprod": numpy_features["ASIMDDP"]}
+        with contextlib.suppress(RuntimeError):
+            present["i8mm"] = llvm.get_host_cpu_features().get("i8mm", False)
     elif llvm.get_process_triple().startswith("x86_64"):
         present = llvm.get_host_cpu_features()
     else:

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from .dots import Dot, sum_kind
-from .gemm import Lookahead, Sums
+from .gemm import Lookahead, Sums, Unrolling
 from .ir import BYTES, CACHE_LINE, FLOAT, I8, I16, Code, Value, Variable
 from .program import Epilogue, Program, Tile
 from .target import Target
@@ -89,6 +89,7 @@ class Winograd(NamedTuple):
     width: int
     input_width: int
     program: Program
+    unrolling: Unrolling
 
     def product_bytes(self, target: Target) -> int:
         """Of one tile. The odd line keeps the tiles out of each other's cache sets."""
@@ -133,7 +134,6 @@ class Winograd(NamedTuple):
                             result += run
 
         def multiply(block: Value, count: Value) -> None:
-            columns = [n * vector_bytes for n in range(self.vectors)]
             zeros = [code.constant(0, kind, target.lanes)] * self.vectors
             with code.loop(0, side * side) as point:
                 panel = weights + (block * (side * side) + point) * panel_bytes
@@ -142,7 +142,7 @@ class Winograd(NamedTuple):
                     start = code.scratch + (tile * tile_bytes + point * run)
                     inputs = [start + tile_bytes * row for row in range(self.rows)]
                     sums = Sums(self.dot, target, self.rows, zeros, panel + point_bytes)
-                    sums.add_run(inputs, run, columns, point_bytes, ahead)
+                    sums.add_run(inputs, run.like(0), run, self.unrolling, ahead)
                     result = products + (tile * product_bytes + point * point_bytes)
                     for row, values in enumerate(sums.values()):
                         for n, value in enumerate(values):
@@ -157,12 +157,12 @@ class Winograd(NamedTuple):
                     side,
                     lambda y, x: (points + (y * side + x) * point_bytes).load(kind, target.lanes),
                 )
-                results = Tile([[value] for line in lines for value in line])
+                results = Tile.holding([value for line in lines for value in line])
                 channel = firsts.word(block * self.vectors + vector)
-                loaded = epilogue.per_channel(channel)
+                loaded = epilogue.per_channel(channel).loaded
                 # An edge tile overlaps its neighbour, whose floats it would round differently.
                 with code.loop(new_y - y, self.size) as dy, code.loop(new_x - x, self.size) as dx:
-                    value = results.get(dy * self.size + dx, 0, self.width)
+                    value = results.get(dy * self.size + dx, self.width)
                     epilogue.at([y + dy, x + dx])(channel, _without_gain(value, variant), loaded)
 
         transformed = Variable(code.constant(-1))

@@ -15,6 +15,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from ..layer import Array, Shape
 
 INT8_MAX = 127
+# Adding this and truncating is C's `roundf`. Adding 0.5 would round the float below 0.5 up.
+ALMOST_HALF = 0.5 - 2**-25
 
 P = ParamSpec("P")
 
@@ -34,7 +36,7 @@ def _traceable(reference: Callable[P, Array]) -> Callable[P, Array]:
 def quantize(x: Array, scale: float | Array) -> Array:
     """ncnn's float to int8: scale, round half away from zero, clamp to ±127."""
     scaled = np.clip(x * np.asarray(scale, np.float32), -INT8_MAX, INT8_MAX)
-    return (scaled + np.copysign(np.float32(0.5), scaled)).astype(np.int8)
+    return (scaled + np.copysign(np.float32(ALMOST_HALF), scaled)).astype(np.int8)
 
 
 @_traceable

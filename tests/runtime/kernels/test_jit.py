@@ -46,13 +46,15 @@ def test_a_cache_that_cannot_be_written_does_no_harm(tmp_path):
         ("avxvnni", "vpdpbusd"),
         ("avx2", "vpmaddubsw"),
         ("sdot", "sdot"),
+        ("i8mm", "smmla"),
         ("neon", "sadalp"),
     ],
 )
 def test_each_target_multiplies_in_integers(name, instruction):
     target = TARGETS[name]
     program = Program((("root",),), (Store(0, Access("i32", ("stride", "stride"), "dense")),))
-    assert instruction in assembly(Gemm("bytes", 4, 2, target.lanes, True, program), target)
+    dot = "octets" if name == "i8mm" else "bytes"
+    assert instruction in assembly(Gemm(dot, 4, 2, target.lanes, True, program), target)
 
 
 def test_the_target_can_be_lowered(monkeypatch):

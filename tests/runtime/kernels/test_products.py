@@ -100,7 +100,9 @@ def test_sums_too_large_for_winograd_are_exact(target):
 
 @every_target
 def test_rounding_is_half_away_from_zero(target):
-    x = np.float32([0.5, 1.5, 2.5, -0.5, -1.5, -2.5, 0.49, 126.5, 127.5, -128, 1e30, -1e30, 0])
+    x = np.float32(
+        [0.5, 1.5, 2.5, -0.5, -1.5, -2.5, 0.49999997, 126.5, 127.5, -128, 1e30, -1e30, 0]
+    )
     expected = [1, 2, 3, -1, -2, -3, 0, 127, 127, -127, 127, -127, 0]
     signed, rectified = run_compiled(
         lambda x: [quantize(x, 1.0), quantize(np.maximum(x, 0.0), 1.0)], x, target=target
