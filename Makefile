@@ -16,12 +16,13 @@ demo: .venv/demo.installed
 	$(BIN)/python examples/demo.py
 
 test: .venv/test.installed
-	$(BIN)/python -m pytest -q
+	$(BIN)/python -m pytest -q -n 2
 
-# mypy finds packages by folder name, so it is shown the three under their installed names.
+# The checkers find packages by folder name, so they are shown the three under their installed names.
 lint: .venv/lint.installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	mkdir -p .mypy_root/ncnnq
 	for package in runtime quant cli; do ln -sfn ../../$$package .mypy_root/ncnnq/$$package; done
 	$(BIN)/mypy -p ncnnq
+	PYTHONPATH=.mypy_root $(BIN)/lint-imports --no-cache

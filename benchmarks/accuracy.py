@@ -26,7 +26,7 @@ from text_accuracy import DETECTORS, RECOGNISERS, changed_characters, mask_iou
 
 from ncnnq.quant import quantize
 from ncnnq.quant.analysis.timing import interleaved_medians
-from ncnnq.quant.auto.techniques import Technique
+from ncnnq.quant.techniques import TECHNIQUES
 from ncnnq.runtime import load_graph
 from ncnnq.runtime.execution.ncnn_wheel import StockNet
 from ncnnq.runtime.preprocess import Preprocessing
@@ -142,8 +142,7 @@ def techniques(cases: Sequence[Case]) -> None:
 
     Mixed precision would make up for what is missing, so it is off while the others are tried.
     """
-    mixed = Technique.MIXED_PRECISION
-    others = [technique for technique in Technique if technique != mixed]
+    *others, mixed = (technique.name for technique in TECHNIQUES)
 
     def row(case: Case) -> tuple[str, list[float]]:
         def sqnr(*off: str) -> float:

@@ -2,7 +2,6 @@
 
 import functools
 import json
-import math
 import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,6 +15,7 @@ from ncnnq.quant.convert import convert
 from ncnnq.quant.plan.table import read_table
 from ncnnq.runtime import Graph, load_graph
 from ncnnq.runtime.formats.param import read_param
+from ncnnq.runtime.random_weights import fill_with_random_weights
 
 TRAINED = [
     *("resnet18", "mobilenetv2", "mobilenetv3_small", "efficientnet_b0", "squeezenet"),
@@ -58,11 +58,8 @@ def load_model(corpus: Path, name: str) -> Model:
         graph = load_graph(folder / "model.param")
         plan = read_table(graph, folder / "upstream-kl.table")
         return Model(graph, convert(graph, plan), read_about(corpus, name))
-    graph, rng = read_param(corpus / "params" / f"{name}.param"), np.random.default_rng(0)
-    for layer in graph:
-        for weight in layer.weight_layout():
-            spread = math.prod(weight.shape[1:]) ** -0.5 if weight.tagged else 0.1
-            layer.weights[weight.name] = rng.standard_normal(weight.shape, np.float32) * spread
+    graph = read_param(corpus / "params" / f"{name}.param")
+    fill_with_random_weights(graph)
     stated = json.loads((corpus / "params" / "about.json").read_text())[f"{name}.param"]
     model = Model(graph, graph, {"shape": stated["shape"], "mean": 0, "norm": 1 / 255})
     return model._replace(int8=convert(graph, calibrate(graph, [model.inputs()], method="kl")))

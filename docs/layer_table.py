@@ -3,8 +3,6 @@
 from pathlib import Path
 
 from ncnnq.runtime.layer import LAYER_TYPES, Layer
-from ncnnq.runtime.layers.products import SelfScaling
-from ncnnq.runtime.layers.weighted import Quantizable
 
 PAGE = Path(__file__).with_name("layers.md")
 HEADER = "| type | runs as | int8 | parameters, by ncnn's key |\n| --- | --- | --- | --- |\n"
@@ -24,7 +22,7 @@ def _row(layer_class: type[Layer]) -> str:
         for key, param in sorted(layer_class.declared_params.items())
         if key not in (Layer.shape_hints.key, Layer.feature_mask.key)
     )
-    int8 = "yes" if issubclass(layer_class, Quantizable | SelfScaling) else ""
+    int8 = "yes" if layer_class.has_int8_form else ""
     engine = _engine(layer_class) if layer_class.__name__ != "Input" else ""
     return f"| {layer_class.__name__} | {engine} | {int8} | {params} |\n"
 

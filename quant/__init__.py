@@ -4,11 +4,10 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .calibration.methods import calibrate
     from .comparison import compare
     from .data.samples import Samples, open_samples
-    from .pipeline import quantize
-    from .plan.decisions import Plan
+    from .pipeline import calibrate, quantize
+    from .plan.plan import Plan
     from .plan.table import read_table, write_table
 
 __all__ = [
@@ -25,9 +24,9 @@ __all__ = [
 # Loaded on first use, so that each command imports only what it runs. No module may share a name
 # with an export: importing it would replace the function.
 _MODULES = {
-    "Plan": "plan.decisions",
+    "Plan": "plan.plan",
     "Samples": "data.samples",
-    "calibrate": "calibration.methods",
+    "calibrate": "pipeline",
     "compare": "comparison",
     "open_samples": "data.samples",
     "quantize": "pipeline",

@@ -1,71 +1,51 @@
 """From a float model and samples to a checked int8 model."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
+
+from threadpoolctl import threadpool_limits
 
 from ..runtime.errors import DataError, choose
-from ..runtime.files import StrPath, check_outputs, write_atomically
+from ..runtime.files import StrPath, check_outputs
 from ..runtime.formats.imported import Imported
 from ..runtime.formats.load import import_model, model_files
 from ..runtime.graph import Graph
 from ..runtime.layers.products import SelfScaling
 from ..runtime.net import Model, Net, as_graph
 from .analysis import costs
+from .analysis.check import Score, score_models
+from .analysis.fp16 import as_on_phones
 from .analysis.metrics import decibels
-from .auto.check import Score, as_on_phones, score_models
-from .auto.search import Job
-from .auto.selection import Entry, hold_contest, repeatable_blas, start_job
-from .auto.techniques import ALL, Technique
-from .calibration.collect import first_shapes
-from .calibration.methods import METHODS
+from .auto.selection import Converted, measure, plan_with, select
+from .calibration.collect import Statistics, first_shapes
+from .calibration.methods import METHODS, decide
 from .data.samples import Data, Preprocess, Samples, open_samples
 from .data.split import hold_back
+from .fitting import settings
+from .fitting.draft import Problem
+from .fitting.technique import Technique
 from .optimize import optimize
 from .parallel.mapping import Progress
 from .plan.decisions import (
     FloatLayer,
-    Plan,
     check_float,
-    has_int8_form,
     matching_layers,
+    plannable_layers,
     with_unique_names,
 )
 from .plan.imported_scales import stored_decisions
-from .record import Record, record_path
-from .techniques.mixed_precision import POOR
+from .plan.plan import Plan, make_plan
+from .quantized import Quantized, output_files
+from .record import Record
+from .techniques import TECHNIQUES
+from .techniques.mixed_precision import MixedPrecision
 
 _FP16_SAMPLES = 4
 # fp16 flips some roundings, which can move the score of a few samples by several dB. A greater
 # loss, to a score that is no longer good, means overflow or underflow.
 _FP16_RUIN_DB, _FP16_GOOD_DB = 10.0, 25.0
-
-
-@dataclass(frozen=True)
-class Quantized:
-    """An int8 model, as read back from the bytes of its files, and how it came about."""
-
-    graph: Graph
-    plan: Plan
-    record: Record
-    held_back: Samples
-    param: bytes
-    weights: bytes
-
-    def files(self, param: StrPath) -> dict[Path, bytes]:
-        contents = (self.param, self.weights, self.record.to_json().encode())
-        return dict(zip(output_files(param), contents, strict=True))
-
-    def save(self, param: StrPath) -> None:
-        """Write the .param, and the .bin and the record beside it: all three or none."""
-        write_atomically(self.files(param))
-
-
-def output_files(param: StrPath) -> list[Path]:
-    path = Path(param)
-    if path.suffix.lower() != ".param" or path.name.lower().endswith(".pnnx.param"):
-        raise DataError(f"{param}: the output must be named like model.int8.param")
-    return [path, path.with_suffix(".bin"), record_path(path)]
 
 
 def quantize(
@@ -82,50 +62,52 @@ def quantize(
     threads: int | None = None,
     skip_bad: bool = False,
     progress: Progress | None = None,
+    scheduler: Any = None,
     without: Iterable[str] = (),
 ) -> Quantized:
     """Quantize `model` for stock ncnn, and write it if `output` names a .param.
 
     `keep_float` holds patterns of layer names or types. `keep_blobs` names inner blobs that keep
     their names and values. With `int8_share`, layers are left float until only that share of the
-    multiply-adds is int8; by default, only while that pays. `without` switches off `Technique`s.
+    multiply-adds is int8; by default, only while that pays.
+    `without` switches off techniques by name.
     """
     method = choose("the method", method, METHODS)
-    techniques = ALL - {Technique(choose("a technique", x, ALL)) for x in _texts(without)}
     if int8_share is not None and (all_int8 or method != "auto" or not 0 <= int8_share <= 1):
         raise DataError("the int8 share is 0 to 1, for the method auto, and not with all-int8")
-    if all_int8:
-        techniques -= {Technique.MIXED_PRECISION}
+    techniques = _techniques([*_texts(without), *([MixedPrecision.name] if all_int8 else [])])
     source, source_files = _open(model)
     check_float(source.graph)
     samples = open_samples(data, source.graph, preprocessing, skip_bad=skip_bad, threads=threads)
     if output is not None:
         check_outputs(output_files(output), [*source_files, *samples.files])
     fitted, held_back = hold_back(samples.canonical())
+    if method != "auto":
+        fitted = samples.canonical()
     original, kept = with_unique_names(source.graph), _texts(keep_blobs)
-    for blob in kept:
-        original.producer(blob)
-    floats = matching_layers(filter(has_int8_form, original), _texts(keep_float))
+    floats = matching_layers(original, _texts(keep_float))
     input_shapes = first_shapes(fitted)
-    with repeatable_blas():
+    with _repeatable_blas():
         graph = optimize(original, kept, input_shapes)
-        settled = stored_decisions(original, graph, source.scales)
-        names = {layer.name for layer in filter(has_int8_form, graph)}
-        settled |= {name: FloatLayer("kept float on request") for name in floats if name in names}
-        job = start_job(graph, fitted, kept, threads, progress)
-        job = replace(job, settled=settled, int8_share=int8_share, techniques=techniques)
-        entries, scores = hold_contest(job, method, graph, held_back)
-        chosen, fp16_check = _best_on_phones(job, entries, scores, held_back)
-    entry = entries[chosen]
+        problem = measure(graph, fitted, method, kept, threads, progress, scheduler)
+        problem.int8_share = int8_share
+        problem.settled = stored_decisions(original, graph, source.scales) | dict.fromkeys(
+            floats, FloatLayer("kept float on request")
+        )
+        ranking = select(problem, method, techniques, held_back)
+        chosen, fp16_check = _best_on_phones(problem, ranking, held_back)
+    entry = ranking[chosen][0]
+    scores = {name: score for name, (_, score) in ranking.items()}
     shapes = Net(entry.graph).shapes(input_shapes)
     record = Record(
+        version=1,
         preprocessing=samples.preprocessing,
         method=method,
         chosen=chosen,
         fitted_samples=len(fitted),
         held_back_samples=len(held_back),
         output_sqnr_db=scores[chosen].blob_db,
-        score_db={name: score.judged_db for name, score in scores.items()},
+        score_db={name: score.overall_db for name, score in scores.items()},
         fp16_check_db=fp16_check,
         int8_share=round(costs.int8_share(entry.graph, shapes), 4),
         int8_layers=len(entry.plan.int8_layers),
@@ -143,6 +125,48 @@ def quantize(
     return result
 
 
+def calibrate(
+    model: Model,
+    data: Data = None,
+    preprocessing: Preprocess = None,
+    *,
+    method: str = "auto",
+    threads: int | None = None,
+    skip_bad: bool = False,
+    progress: Progress | None = None,
+    scheduler: Any = None,
+) -> Plan:
+    """A plan for `model` as it is, with only what a table can hold.
+
+    Without `data`, only the layers that need none are planned. With a `scheduler`, a Dask address
+    or client, its workers run the samples.
+    """
+    method, graph = choose("the method", method, METHODS), as_graph(model)
+    plannable_layers(graph)
+    if data is None:
+        return make_plan(graph, decide(graph, Statistics({}, {}, []), "kl"))
+    samples = open_samples(data, graph, preprocessing, skip_bad=skip_bad, threads=threads)
+    samples = samples.canonical()
+    fitted, held_back = hold_back(samples) if method == "auto" else (samples, samples)
+    with _repeatable_blas():
+        problem = measure(graph, fitted, method, (), threads, progress, scheduler)
+        if method != "auto":
+            return plan_with(problem, method)
+        ranking = select(problem, method, [x for x in TECHNIQUES if x.fits_table], held_back)
+    return next(iter(ranking.values()))[0].plan
+
+
+def _techniques(without: Iterable[str]) -> list[Technique]:
+    names = [technique.name for technique in TECHNIQUES]
+    off = {choose("a technique", name, names) for name in without}
+    return [technique for technique in TECHNIQUES if technique.name not in off]
+
+
+def _repeatable_blas() -> threadpool_limits:
+    """BLAS adds up in an order that depends on its thread count. Our threads each take a layer."""
+    return threadpool_limits(1, "blas")
+
+
 def _texts(values: Iterable[str]) -> list[str]:
     return [values] if isinstance(values, str) else list(values)
 
@@ -156,17 +180,17 @@ def _open(model: Model | Imported) -> tuple[Imported, list[Path]]:
 
 
 def _best_on_phones(
-    job: Job, entries: Mapping[str, Entry], scores: Mapping[str, Score], held_back: Samples
+    job: Problem, ranking: Mapping[str, tuple[Converted, Score]], held_back: Samples
 ) -> tuple[str, dict[str, float]]:
     """The best entry, unless fp16 ruins it and not another; and its scores in both forms."""
 
     def check(name: str) -> dict[str, float]:
-        models = {"fp32": entries[name].graph, "fp16": as_on_phones(entries[name].graph)}
+        models = {"fp32": ranking[name][0].graph, "fp16": as_on_phones(ranking[name][0].graph)}
         few = held_back[:_FP16_SAMPLES]
         found = score_models(job.graph, models, job.scorer, few, [], job.threads)
-        return {form: score.judged_db for form, score in found.items()}
+        return {form: score.overall_db for form, score in found.items()}
 
-    best, *others = scores
+    best, *others = ranking
     result = check(best)
     for name in others:
         if _fp16_ruins(result) and (other := check(name))["fp16"] > result["fp16"] + _FP16_RUIN_DB:
@@ -182,7 +206,7 @@ def _notes(record: Record, graph: Graph, sample_count: int) -> list[str]:
     notes = []
     if sample_count == 1:
         notes.append("The one sample served for fitting and for checking, so the check flatters.")
-    if record.score_db[record.chosen] < decibels(1, POOR):
+    if record.score_db[record.chosen] < decibels(1, settings.POOR):
         notes.append(
             "The error is large. Check the preprocessing and that the samples are like the real "
             "inputs, or allow more float layers with --int8-share."

@@ -1,24 +1,22 @@
 """What `quantize` did and measured, saved as JSON beside the model."""
 
-import json
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Literal
 
-from ..runtime.errors import DataError
-from ..runtime.files import StrPath, read_bytes
+from ..runtime.files import StrPath
+from ..runtime.json_files import read_json, to_json
 from ..runtime.preprocess import Preprocessing
-
-# It goes up when a field changes its meaning or goes away, not when one is added.
-VERSION = 1
 
 
 @dataclass(frozen=True)
 class Record:
     """Ratios of signal to noise are in dB, against the float model, on the held-back samples."""
 
+    # It goes up when a field changes its meaning or goes away, not when one is added.
+    version: Literal[1]
     # What is done to the images of each input.
-    preprocessing: dict[str, Preprocessing] = field(default_factory=dict)
+    preprocessing: dict[str, Preprocessing]
     # The method that was asked for, and the one whose result was written.
     method: str = ""
     chosen: str = ""
@@ -41,9 +39,7 @@ class Record:
     notes: list[str] = field(default_factory=list)
 
     def to_json(self) -> str:
-        settings = {name: item.to_dict() for name, item in self.preprocessing.items()}
-        content = {"version": VERSION, **vars(self), "preprocessing": settings}
-        return json.dumps(content, indent=2, ensure_ascii=False, allow_nan=False) + "\n"
+        return to_json(self) + "\n"
 
 
 def record_path(model: StrPath) -> Path:
@@ -52,17 +48,7 @@ def record_path(model: StrPath) -> Path:
 
 
 def read_record(path: StrPath) -> Record:
-    try:
-        content: dict[str, Any] = json.loads(read_bytes(path))
-        if content["version"] != VERSION:
-            raise DataError(f"it has version {content['version']}; this ncnnq reads {VERSION}")
-        content["preprocessing"] = {
-            name: Preprocessing.from_dict(item) for name, item in content["preprocessing"].items()
-        }
-    except (DataError, ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise DataError(f"{path}: cannot use this record of `ncnnq quantize`: {reason}") from None
-    return Record(**{f.name: content[f.name] for f in fields(Record) if f.name in content})
+    return read_json(path, Record, "record of `ncnnq quantize`")
 
 
 def saved_preprocessing(model: StrPath) -> dict[str, Preprocessing]:

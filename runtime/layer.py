@@ -3,6 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable, Mapping, Sequence
+from enum import Flag, auto
 from typing import Any, ClassVar, Generic, NamedTuple, Self, TypeVar, overload
 
 import numpy as np
@@ -12,6 +13,8 @@ from .errors import ModelError, suggestion
 
 Array = NDArray[Any]
 Shape = tuple[int, ...]
+# A shape with None for each size that may vary. It is empty where even the rank is unknown.
+PartialShape = tuple[int | None, ...]
 ParamValue = int | float | str | tuple[int, ...] | tuple[float, ...]
 T = TypeVar("T", bound=ParamValue)
 
@@ -131,6 +134,23 @@ class Weight(NamedTuple):
     packed: bool = False
 
 
+class Passes(Flag):
+    """The changes to a layer's inputs that come out of it unchanged, so that int8 can use them."""
+
+    NOTHING = 0
+    # A positive gain on each channel of the first input.
+    GAIN = auto()
+    # The same, through a layer that cuts, joins or shuffles channels.
+    MOVED_GAIN = auto()
+    # One `x * gain + offset` on all values. `Layer.shifted` adapts the layer's own constants.
+    SHIFT = auto()
+    # Anything: the output is the first input in another shape or order.
+    VALUES = auto()
+    # The gains that all of its terms share; or those of any one of its factors.
+    SUM = auto()
+    PRODUCT = auto()
+
+
 class Layer:
     """One layer of a graph. A subclass declares a layer type; `register` makes it known.
 
@@ -145,6 +165,15 @@ class Layer:
     traced: ClassVar[bool] = False
     # The output's shape depends on the input's values, as a list of detections does.
     shape_follows_data: ClassVar[bool] = False
+
+    # The number of axes that its first input must have, if that is fixed.
+    input_rank: ClassVar[int | None] = None
+    # Whether its outputs have the first input's shape, or at least its number of axes.
+    keeps_shape: ClassVar[bool] = False
+    keeps_rank: ClassVar[bool] = False
+    # Whether it has `to_int8`, and whether that takes an input scale, which samples must show.
+    has_int8_form: ClassVar[bool] = False
+    needs_calibration: ClassVar[bool] = False
 
     declared_params: ClassVar[dict[int, Param[Any]]]
 
@@ -191,11 +220,64 @@ class Layer:
         """The outputs, as float32 (or int8 where ncnn has it). It leaves `inputs` unchanged."""
         raise self.error("this layer type can be read and written, but not run")
 
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        """What is known of each output's shape at every input size. In doubt, nothing."""
+        if not inputs or not all(inputs):
+            return ()
+        if self.keeps_rank:
+            return (None,) * len(inputs[0])
+        return inputs[0] if self.keeps_shape else ()
+
+    def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
+        return 0
+
+    @property
+    def passes(self) -> Passes:
+        return Passes.NOTHING
+
+    def shifted(self, gain: float, offset: float) -> "Layer":
+        """For `Passes.SHIFT`: the layer that does to `x * gain + offset` what this does to `x`."""
+        return self
+
+    def channel_axis(self, shape: Shape) -> int | None:
+        """The axis of such an input along which its stored weights read, if they read one."""
+        return None
+
+    @property
+    def output_terms(self) -> tuple[str, str] | None:
+        """The names of the weights that scale and shift each channel of its output, if any do."""
+        return None
+
+    @property
+    def activation(self) -> int:
+        """The `Activation` that is fused onto it."""
+        return 0
+
+    @property
+    def is_int8(self) -> bool:
+        return False
+
+    def gives_int8(self, takes_int8: bool) -> bool:
+        return takes_int8 and not self.has_int8_form
+
+    def weight_scales(self) -> list[Array]:
+        """Its rows of a table: the scales that take its weights' peaks to 127."""
+        return []
+
+    def to_int8(self, scales: Sequence[Array], input_scale: float | None = None) -> Self:
+        """Its int8 form, which takes and gives floats, from rows such as `weight_scales` gives."""
+        raise self.error("this layer type has no int8 form")
+
+    def check_finite(self) -> None:
+        for name, array in self.weights.items():
+            if not np.isfinite([array.min(initial=0), array.max(initial=0)]).all():
+                raise self.error(f"its {name} holds NaN or infinity")
+
     def copy(self) -> Self:
-        twin = copy.copy(self)
-        twin.inputs, twin.outputs = list(self.inputs), list(self.outputs)
-        twin.params, twin.weights = dict(self.params), dict(self.weights)
-        return twin
+        duplicate = copy.copy(self)
+        duplicate.inputs, duplicate.outputs = list(self.inputs), list(self.outputs)
+        duplicate.params, duplicate.weights = dict(self.params), dict(self.weights)
+        return duplicate
 
     def error(self, message: str) -> ModelError:
         return ModelError(f"layer {self.name} ({self.type_name}): {message}")

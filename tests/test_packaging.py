@@ -1,6 +1,5 @@
 """What gets installed, and what it imports."""
 
-import ast
 import os
 import shutil
 import subprocess
@@ -40,16 +39,6 @@ def test_help_imports_nothing_heavy(module):
     imported = {line.split("|")[-1].strip() for line in result.stderr.splitlines()}
     assert "typer" in imported
     assert not imported & {"onnx", "scipy", "llvmlite", "matplotlib", "ncnn", "dask"}
-
-
-@pytest.mark.parametrize("package", PACKAGES[:-1])
-def test_imports_point_one_way(package):
-    above = PACKAGES[PACKAGES.index(package) + 1 :]
-    for path in (ROOT / package).rglob("*.py"):
-        depth = len(path.relative_to(ROOT).parts)
-        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-            if isinstance(node, ast.ImportFrom) and node.level == depth:
-                assert node.module.split(".")[0] not in above, path
 
 
 def test_names_that_the_console_cannot_encode(tmp_path):

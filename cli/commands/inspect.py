@@ -28,8 +28,8 @@ def inspect(
 
     Shapes are shown as CxHxW.
     """
-    from ...quant.analysis.inspection import inspect_graph
     from ...quant.record import saved_preprocessing
+    from ...quant.reports.inspection import inspect_graph
 
     inputs = InputOptions(shape=shape)
     graph = inputs.import_model(model).graph

@@ -10,6 +10,7 @@ from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import model_files
 from ..app import progress_bars
 from ..options.inputs import DataOption, InputOptions
+from ..options.scheduling import SchedulerOption
 
 if TYPE_CHECKING:
     from ...quant.record import Record
@@ -63,11 +64,13 @@ def quantize(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a report, layer by layer.")
     ] = None,
+    scheduler: SchedulerOption = None,
 ) -> None:
     """Make an int8 model for stock ncnn from a float model and sample inputs, and check it."""
     from ...quant import pipeline
+    from ...quant.quantized import output_files
 
-    written = [*pipeline.output_files(output), *([html] if html else [])]
+    written = [*output_files(output), *([html] if html else [])]
     check_outputs(written, model_files(model))
     source = inputs.import_model(
         model, [name for text in outputs or () for name in text.split(",")]
@@ -84,6 +87,7 @@ def quantize(
             keep_blobs=keep_blob or (),
             all_int8=all_int8,
             int8_share=int8_share,
+            scheduler=scheduler,
             threads=inputs.threads,
             progress=progress,
         )

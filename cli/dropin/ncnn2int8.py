@@ -7,8 +7,7 @@ from typing import Annotated
 import typer
 
 from ...quant.convert import convert
-from ...quant.plan.decisions import Plan, has_int8_form, matching_layers, plannable_layers
-from ...quant.plan.safety import safe_plan
+from ...quant.plan.plan import Plan
 from ...quant.plan.table import read_table
 from ...runtime.errors import DataError
 from ...runtime.files import check_outputs, read_lines
@@ -40,13 +39,11 @@ def ncnn2int8(
     check_suffixes({"OUT_PARAM": out_param, "OUT_BIN": out_bin})
     check_outputs([out_param, out_bin], [in_param, in_bin, *filter(None, [table])])
     graph = read_ncnn(in_param, in_bin)
-    plan = read_table(graph, table)
+    plan = read_table(graph, table, keep_float or (), keep_blob or ())
     if not plan.int8_layers and not (table and read_lines(table, "table")):
         cause = f"{table} is empty" if table else "give a table from ncnn2table"
         raise DataError(f"nothing would be int8: {cause if plan.layers else 'no layer can be'}")
-    kept = matching_layers(plannable_layers(graph), keep_float or ())
-    plan = safe_plan(graph, plan.keeping_float(kept, "--keep-float"), keep_blob or ())
-    int8 = convert(graph, plan, keep_blob or ())
+    int8 = convert(graph, plan)
     # As upstream does, store the weights that stay float as fp16.
     write_ncnn(int8, out_param, out_bin, fp16=True)
     typer.echo("\n".join(summary(int8, plan)))
@@ -57,7 +54,7 @@ def ncnn2int8(
 def summary(int8: Graph, plan: Plan) -> list[str]:
     """What became int8, and why the rest did not."""
     chosen = plan.int8_layers
-    layers = [x for x in int8 if x.name in chosen and has_int8_form(x)]
+    layers = [x for x in int8 if x.name in chosen and x.has_int8_form]
     counts = Counter(layer.type_name for layer in layers)
     fused = sum(isinstance(layer, Quantizable) and layer.requantizes for layer in layers)
     kinds = ", ".join(f"{count} {kind}" for kind, count in counts.items())

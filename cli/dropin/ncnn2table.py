@@ -7,8 +7,10 @@ from typing import Annotated
 
 import typer
 
-from ...quant.calibration.methods import METHODS, calibrate
-from ...quant.plan.decisions import FloatLayer, Plan
+from ...quant.calibration.methods import METHODS
+from ...quant.pipeline import calibrate
+from ...quant.plan.decisions import FloatLayer
+from ...quant.plan.plan import Plan
 from ...quant.plan.table import holds_table, table_layers, write_table
 from ...quant.reports.columns import format_table
 from ...runtime.errors import DataError, choose

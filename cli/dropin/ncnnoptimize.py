@@ -6,12 +6,13 @@ from typing import Annotated
 import typer
 
 from ...quant.optimize import optimize_and_count
-from ...quant.optimize.sections import fill_with_random_weights, section
+from ...quant.optimize.sections import section
 from ...runtime.errors import DataError
 from ...runtime.files import check_outputs
 from ...runtime.formats import write_ncnn
 from ...runtime.formats.param import read_param
 from ...runtime.formats.weights import read_weights
+from ...runtime.random_weights import fill_with_random_weights
 from ..app import make_app
 from .arguments import InParam, check_suffixes
 

@@ -7,9 +7,8 @@ import typer
 
 from ...quant.convert import convert
 from ...quant.optimize import optimize
-from ...quant.plan.decisions import Plan
 from ...quant.plan.imported_scales import stored_decisions
-from ...quant.plan.safety import safe_plan
+from ...quant.plan.plan import make_plan
 from ...runtime.files import check_outputs
 from ...runtime.formats import write_ncnn
 from ...runtime.formats.ncnn import check_destination
@@ -56,7 +55,7 @@ def onnx2ncnn(
         note(line)
     graph = optimize(imported.graph)
     if imported.scales:
-        plan = safe_plan(graph, Plan(stored_decisions(imported.graph, graph, imported.scales)))
+        plan = make_plan(graph, stored_decisions(imported.graph, graph, imported.scales))
         graph = convert(graph, plan)
         typer.echo("\n".join(summary(graph, plan)))
     write_ncnn(graph, out_param, out_bin, fp16=fp16)

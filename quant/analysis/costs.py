@@ -7,7 +7,6 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Layer, Shape
 from ...runtime.layers.products import SelfScaling
 from ...runtime.layers.weighted import Weighted
-from ..plan.decisions import has_int8_form, is_int8
 
 # Times in stock ncnn, in units of one int8 multiply-add: for each value that a weighted layer
 # reads or writes, and for each value that passes a Scale layer.
@@ -16,23 +15,16 @@ SCALE_TIME_PER_VALUE = 12
 
 
 def multiply_adds(layer: Layer, shapes: Mapping[str, Shape]) -> int:
-    """0 for a layer that cannot run or has no weights."""
+    """0 for a layer that cannot run."""
     if not all(blob in shapes for blob in layer.inputs + layer.outputs):
         return 0
-    if isinstance(layer, Weighted) and layer.has_stored_weight:
-        return layer.weight_data_size * math.prod(shapes[layer.outputs[0]]) // layer.num_output
-    if not isinstance(layer, SelfScaling):
-        return 0
-    output = shapes[layer.outputs[0]]
-    if count := weight_count(layer):
-        return count * math.prod(output[:-1]) if layer.type_name != "Embed" else 0
-    return math.prod(output) * shapes[layer.inputs[0]][-1]
+    return layer.multiply_adds([shapes[blob] for blob in layer.inputs], shapes[layer.outputs[0]])
 
 
 def int8_share(graph: Graph, shapes: Mapping[str, Shape]) -> float:
-    """Of the multiply-adds in layers that have an int8 form, the share that runs in int8."""
-    counts = {layer: multiply_adds(layer, shapes) for layer in graph if has_int8_form(layer)}
-    int8 = sum(count for layer, count in counts.items() if is_int8(layer))
+    """Of all multiply-adds, the share that runs in int8."""
+    counts = {layer: multiply_adds(layer, shapes) for layer in graph}
+    int8 = sum(count for layer, count in counts.items() if layer.is_int8)
     return int8 / max(sum(counts.values()), 1)
 
 
@@ -49,6 +41,11 @@ def stored_bytes(layer: Layer) -> int:
         math.prod(item.shape) * (min(layer.weights[item.name].itemsize, 2) if item.tagged else 4)
         for item in layer.weight_layout()
     )
+
+
+def float_growth(layer: Layer) -> int:
+    """The bytes that a float layer has over its int8 form."""
+    return max(stored_bytes(layer) - stored_bytes(layer.to_int8(layer.weight_scales(), 1)), 0)
 
 
 def float_delay(layer: Layer, shapes: Mapping[str, Shape]) -> int:

@@ -6,22 +6,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.graph import Graph
-from ...runtime.layer import Array
+from ...runtime.layer import Array, Passes
 from ...runtime.layers.activations import Activation
 from ...runtime.layers.elementwise import Sigmoid
-from ...runtime.layers.joining import Concat, Slice
+from ...runtime.layers.joining import Concat
 from ...runtime.layers.reduction import ArgMax, Softmax
-from ...runtime.layers.regions import Crop
-from ...runtime.layers.shapes import ExpandDims, Flatten, Permute, Reshape, Squeeze
-from ...runtime.layers.wiring import Split
-from ..auto.affine import activation_of
 from .metrics import energy
-
-_RESHAPERS = (Reshape, Flatten, Squeeze, ExpandDims, Permute, Split)
 
 
 class Part(NamedTuple):
-    """A blob that is judged on its own scale. The shares of a model's parts add up to 1."""
+    """A blob that is scored on its own scale. The shares of a model's parts add up to 1."""
 
     blob: str
     share: float
@@ -43,7 +37,7 @@ def find_parts(graph: Graph, results: Iterable[str], runnable: Mapping[str, obje
     def visit(blobs: Iterable[str], share: float) -> None:
         blobs = [blob for blob in blobs if blob in varying]
         for blob in blobs:
-            source = _before(graph, blob, _RESHAPERS)
+            source = _before(graph, blob, Passes.VALUES)
             layer = graph.producer(source)
             if source not in runnable or isinstance(layer, Concat | ArgMax):
                 visit(layer.inputs, share / len(blobs))
@@ -54,15 +48,15 @@ def find_parts(graph: Graph, results: Iterable[str], runnable: Mapping[str, obje
     return [Part(blob, share, _is_probability(graph, blob)) for blob, share in shares.items()]
 
 
-def _before(graph: Graph, blob: str, types: tuple[type, ...]) -> str:
-    while isinstance(layer := graph.producer(blob), types) and layer.inputs:
+def _before(graph: Graph, blob: str, passing: Passes) -> str:
+    while (layer := graph.producer(blob)).passes & passing and not isinstance(layer, Concat):
         blob = layer.inputs[0]
     return blob
 
 
 def _is_probability(graph: Graph, blob: str) -> bool:
-    layer = graph.producer(_before(graph, blob, (*_RESHAPERS, Slice, Crop)))
-    return isinstance(layer, Softmax | Sigmoid) or activation_of(layer) == Activation.SIGMOID
+    layer = graph.producer(_before(graph, blob, Passes.VALUES | Passes.MOVED_GAIN))
+    return isinstance(layer, Softmax | Sigmoid) or layer.activation == Activation.SIGMOID
 
 
 class Scorer:

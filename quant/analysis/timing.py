@@ -13,7 +13,6 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Array, Shape
 from ...runtime.layers.wiring import Input
 from ...runtime.net import Net
-from ..plan.decisions import is_int8
 
 Key = TypeVar("Key", bound=Hashable)
 
@@ -75,7 +74,7 @@ def layer_times(net: Net, inputs: Mapping[str, Array], repeats: int = 20) -> lis
     rows = []
     for name, seconds in totals.items():
         if layer := layers.get(name):
-            precision = "int8" if is_int8(layer) else "float"
+            precision = "int8" if layer.is_int8 else "float"
             rows.append(LayerTime(name, layer.type_name, precision, seconds))
         else:
             rows.append(LayerTime("(outputs)", "copy", "float", seconds))

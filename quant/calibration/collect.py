@@ -1,32 +1,38 @@
-"""The one pass of the float model over the samples, and all that is kept of it."""
+"""The pass of the float model over the samples, and all that is kept of it."""
 
 import math
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
 
 import numpy as np
 
 from ...runtime.graph import Graph
-from ...runtime.kernels.counting import peak
-from ...runtime.layer import Shape
+from ...runtime.kernels.counting import Counters, peaks
+from ...runtime.layer import Array, Shape
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.net import Net
-from ...runtime.threads import thread_count
+from ..analysis.errors import non_finite_error
+from ..analysis.histogram import BINS, Histogram, count_into
 from ..data.samples import Samples
 from ..data.split import spread
+from ..parallel.cluster import workers
 from ..parallel.mapping import Progress, Sample, map_merge, map_samples
-from ..plan.decisions import obstacle
-from .histogram import Histogram, non_finite_error
-from .observer import Glimpse, Observation, glimpse, rows_wanted
+from .observer import Observation, observe, rows_wanted
 
+# With few samples, the KL search reacts even to which side of a bin's edge one spike lies on. Such
+# a set is cheap to run twice: first for the peaks, so that the edges fall where upstream's do.
+MOST_SAMPLES_RUN_TWICE = 50
 # Beyond this many, samples only add to the histograms.
 _MOST_OBSERVED = 1024
 
 
 @dataclass
-class Survey:
+class Statistics:
     """By layer name, what the layers that need calibration see."""
 
+    # Layers that read one blob, through Splits or not, have the same Histogram object.
     histograms: dict[str, Histogram]
     observations: dict[str, Observation]
     # The shapes of each sample's inputs.
@@ -34,17 +40,74 @@ class Survey:
 
 
 @dataclass
-class _Share:
-    histograms: dict[str, Histogram]
-    glimpses: list[list[Glimpse]]
-    sample_shapes: list[tuple[Shape, ...]]
+class _Part:
+    """Of some samples. All but the histograms go by position, so any order merges alike."""
 
-    def merge(self, other: "_Share") -> "_Share":
-        for blob, histogram in self.histograms.items():
-            histogram.merge(other.histograms[blob])
-        self.glimpses += other.glimpses
-        self.sample_shapes += other.sample_shapes
+    histograms: list[Histogram]
+    observations: dict[int, list[Observation]] = field(default_factory=dict)
+    shapes: dict[int, tuple[Shape, ...]] = field(default_factory=dict)
+
+    def merge(self, other: "_Part") -> "_Part":
+        for mine, theirs in zip(self.histograms, other.histograms, strict=True):
+            mine.merge(theirs)
+        self.observations |= other.observations
+        self.shapes |= other.shapes
         return self
+
+
+@dataclass
+class _Collector:
+    """Threads share one; other machines get a copy."""
+
+    graph: Graph
+    layers: list[Quantizable]
+    # Blobs that are computed only so that a wrong shape or a NaN in the last layers is seen. They
+    # can be half of the work, so that is done for the first sample and the observed ones.
+    checked: list[str]
+    # The positions of the samples whose windows are kept.
+    observed: set[int]
+    # From an earlier pass, if there was one.
+    peaks: Array | None = None
+
+    def __post_init__(self) -> None:
+        self.net = Net(self.graph, threads=1)
+        self.origins = [self.graph.origin(layer.inputs[0]) for layer in self.layers]
+        self.blobs = list(dict.fromkeys(self.origins))
+        self.rows = [math.ceil(x / max(len(self.observed), 1)) for x in rows_wanted(self.layers)]
+
+    def find_peaks(self, chunk: Iterator[Sample]) -> Array:
+        found = np.zeros(len(self.blobs))
+        for sample in chunk:
+            values = self.net.peek(sample.inputs, self.blobs)
+            found = np.maximum(found, peaks(list(values.values())))
+        # The counting pass reports NaN and infinity.
+        return np.where(np.isfinite(found), found, 0)
+
+    def count(self, chunk: Iterator[Sample]) -> _Part:
+        counts = np.zeros((len(self.blobs), BINS), np.int64)
+        known = np.zeros(len(counts)) if self.peaks is None else self.peaks
+        rows = zip(known, counts, strict=True)
+        part = _Part([replace(Histogram.aligned_to(peak), counts=row) for peak, row in rows])
+        counters = Counters(counts)
+        for position, _, inputs in chunk:
+            checked = self.checked if position == 0 or position in self.observed else []
+            values = self.net.peek(inputs, dict.fromkeys(self.blobs + checked))
+            try:
+                count_into(part.histograms, counters, [values[blob] for blob in self.blobs])
+            except FloatingPointError as error:
+                raise non_finite_error(self.graph, inputs, self.blobs[error.args[0]]) from None
+            for blob in checked:
+                if not np.isfinite(values[blob]).all():
+                    raise non_finite_error(self.graph, inputs, blob)
+            part.shapes[position] = tuple(x.shape for x in inputs.values())
+            if position in self.observed:
+                rng = np.random.default_rng(position)
+                part.observations[position] = [
+                    observe(layer, values[blob], count, rng)
+                    for layer, blob, count in zip(self.layers, self.origins, self.rows, strict=True)
+                ]
+        counters.flush()
+        return part
 
 
 def first_shapes(samples: Samples) -> dict[str, Shape]:
@@ -62,52 +125,36 @@ def blob_shapes(graph: Graph, samples: Samples) -> dict[str, Shape]:
     return result
 
 
-def survey(
+def collect(
     graph: Graph,
-    shapes: dict[str, Shape],
+    layers: Sequence[Quantizable],
     samples: Samples,
-    results: Sequence[str],
-    threads: int | None,
-    progress: Progress | None,
-) -> Survey:
-    """`results` are computed only so that a NaN in the last layers does not go unseen."""
-    layers = [
-        layer
-        for layer in graph
-        if isinstance(layer, Quantizable) and not obstacle(layer) and layer.inputs[0] in shapes
-    ]
-    origins = [graph.origin(layer.inputs[0]) for layer in layers]
-    blobs = list(dict.fromkeys(origins))
-    wanted = list(dict.fromkeys([*blobs, *results]))
-    observed = set(spread(len(samples), _MOST_OBSERVED))
-    counts = [math.ceil(rows / len(observed)) for rows in rows_wanted(layers)]
-    net = Net(graph, threads=1)
-
-    def job(chunk: Iterator[Sample]) -> _Share:
-        share = _Share({blob: Histogram() for blob in blobs}, [], [])
-        for position, _, inputs in chunk:
-            share.sample_shapes.append(tuple(x.shape for x in inputs.values()))
-            values = net.peek(inputs, wanted)
-            for blob in wanted:
-                try:
-                    if blob in share.histograms:
-                        share.histograms[blob].add(values[blob])
-                    elif not math.isfinite(peak(values[blob])):
-                        raise FloatingPointError
-                except FloatingPointError:
-                    raise non_finite_error(graph, inputs, blob) from None
-            if position in observed:
-                rng = np.random.default_rng(position)
-                sites = zip(layers, origins, counts, strict=True)
-                share.glimpses.append([glimpse(x, values[b], n, rng) for x, b, n in sites])
-        return share
-
-    # Histograms and lists merge alike however the samples are cut into chunks.
-    size = min(math.ceil(len(samples) / thread_count(threads)), 256)
-    whole = map_merge(job, _Share.merge, samples, threads, progress, "measuring", chunk_size=size)
+    threads: int | None = None,
+    progress: Progress | None = None,
+    scheduler: Any = None,
+    *,
+    results: Sequence[str] = (),
+    windows: bool = False,
+) -> Statistics:
+    """The histogram of each layer's input; with `windows`, an Observation of it too."""
+    if not layers:
+        return Statistics({}, {}, [])
+    observed = spread(len(samples), _MOST_OBSERVED) if windows else []
+    computed = set(graph.needed_for(layer.inputs[0] for layer in layers))
+    checked = [*results, *(x.outputs[0] for x in layers if x not in computed)]
+    collector = _Collector(graph, list(layers), checked, set(observed))
+    with workers(scheduler, threads) as (executor, count):
+        run: Callable[..., Any] = partial(
+            map_merge, threads=count, progress=progress, chunk_size=None, executor=executor
+        )
+        if len(samples) <= MOST_SAMPLES_RUN_TWICE:
+            collector.peaks = run(collector.find_peaks, np.maximum, samples, stage="peaks")
+        whole: _Part = run(collector.count, _Part.merge, samples, stage="measuring")
+    by_blob = dict(zip(collector.blobs, whole.histograms, strict=True))
+    histograms = {x.name: by_blob[blob] for x, blob in zip(layers, collector.origins, strict=True)}
+    # Popping frees each layer's pieces as they are joined.
     observations = {
-        layer.name: Observation.of([glimpses.pop() for glimpses in whole.glimpses])
-        for layer in reversed(layers)
+        layer.name: Observation.joined([whole.observations[n].pop() for n in observed])
+        for layer in reversed(layers if windows else [])
     }
-    histograms = {x.name: whole.histograms[b] for x, b in zip(layers, origins, strict=True)}
-    return Survey(histograms, observations, whole.sample_shapes)
+    return Statistics(histograms, observations, [whole.shapes[n] for n in range(len(samples))])

@@ -2,11 +2,11 @@
 
 import numpy as np
 
+from ...runtime.compatibility.limits import MAX_INPUT_SCALE, upstream_weight_limit
 from ...runtime.layer import Array
 from ...runtime.layers.primitives import INT8_MAX
 from ...runtime.layers.weighted import Quantizable
-from ..plan.decisions import FloatLayer, Int8Layer
-from ..plan.scales import MAX_INPUT_SCALE, decide, weight_limit
+from ..plan.decisions import Int8Layer
 from .observer import Observation
 
 # Tried around the starting scales. 1 comes first, so that it wins a tie.
@@ -15,7 +15,7 @@ _INPUT_FACTORS = (1.0, *np.geomspace(0.5, 2, 24))
 _ROWS = 1024
 
 
-def tune_scales(layer: Quantizable, seen: Observation, start: Int8Layer) -> Int8Layer | FloatLayer:
+def tune_scales(layer: Quantizable, seen: Observation, start: Int8Layer) -> Int8Layer:
     """Search the input scale and then each weight scale for the best cosine similarity."""
     assert start.input_scale
     inputs = seen.rows(layer.groups, most=_ROWS)
@@ -44,7 +44,9 @@ def tune_scales(layer: Quantizable, seen: Observation, start: Int8Layer) -> Int8
         key=lambda scale: likeness(rounded @ levels(scale)).mean(),
     )
     # A table cannot clamp at Winograd's ±31, so those filters may only get narrower.
-    factors = np.array([f for f in _WEIGHT_FACTORS if f <= 1 or weight_limit(layer) == INT8_MAX])
+    factors = np.array(
+        [f for f in _WEIGHT_FACTORS if f <= 1 or upstream_weight_limit(layer) == INT8_MAX]
+    )
     quantized = levels(input_scale)
     best = np.argmax([likeness(filters(factor) @ quantized) for factor in factors], axis=0)
-    return decide((scales * factors[best]).astype(np.float32), input_scale)
+    return Int8Layer(((scales * factors[best]).astype(np.float32),), input_scale)

@@ -1,89 +1,51 @@
-"""From a float model and samples to a plan that a table can hold."""
+"""The methods that decide each layer from what was measured at its own input."""
 
-from collections.abc import Mapping
-from typing import Any
-
-from ...runtime.errors import DataError, choose
+from ...runtime.compatibility.limits import MAX_INPUT_SCALE, upstream_weight_limit
 from ...runtime.graph import Graph
 from ...runtime.layers.weighted import Quantizable
-from ...runtime.net import Model, as_graph
 from ...runtime.threads import ordered_map
-from ..data.samples import Data, Preprocess, open_samples
-from ..parallel.cluster import workers
-from ..parallel.mapping import Progress
-from ..plan.decisions import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
-from ..plan.safety import safe_plan
-from ..plan.scales import decide, input_scale, scale_groups, weight_limit, weight_scales
-from ..plan.weight_only import weight_scale_rows
-from .histogram import Histogram, collect_histograms
+from ..plan.decisions import (
+    Decision,
+    FloatLayer,
+    Int8Layer,
+    calibrated_layers,
+    input_scale,
+    plannable_layers,
+)
+from .collect import Statistics
+from .easyquant import tune_scales
 from .thresholds import THRESHOLDS, gaussian_clip_ratio
 
-# These run the model many times; the others need only the histograms.
-SEARCH_METHODS = ("auto", "eq")
-METHODS = (*SEARCH_METHODS, *THRESHOLDS)
+METHODS = ("auto", "eq", *THRESHOLDS)
+# These need the layers' windows as well as their histograms.
+OBSERVING_METHODS = ("auto", "eq")
 
 
-def calibrate(
-    model: Model,
-    data: Data = None,
-    preprocessing: Preprocess = None,
-    *,
-    method: str = "auto",
-    threads: int | None = None,
-    skip_bad: bool = False,
-    progress: Progress | None = None,
-    scheduler: Any = None,
-) -> Plan:
-    """Choose scales for `model`. Without `data`, only the layers that need none are planned.
-
-    With a `scheduler`, a Dask address or client, its workers collect the histograms.
-    """
-    method = choose("the method", method, METHODS)
-    if scheduler and method in SEARCH_METHODS:
-        raise DataError(
-            f"the method {method} runs on one machine; with a scheduler, choose one of "
-            + ", ".join(THRESHOLDS)
-        )
-    graph = as_graph(model)
-    layers = plannable_layers(graph)
-    if data is None:
-        return plan_from_histograms(graph, {})
-    samples = open_samples(data, graph, preprocessing, skip_bad=skip_bad, threads=threads)
-    if method in SEARCH_METHODS:
-        from ..auto.selection import plan_table
-
-        return safe_plan(graph, plan_table(graph, samples.canonical(), method, threads, progress))
-    measured = [x for x in layers if isinstance(x, Quantizable) and not obstacle(x)]
-    with workers(scheduler, threads) as (executor, count):
-        histograms = collect_histograms(graph, measured, samples, count, progress, executor)
-    return plan_from_histograms(graph, histograms, method, threads)
-
-
-def plan_from_histograms(
-    graph: Graph,
-    histograms: Mapping[str, Histogram],
-    method: str = "kl",
-    threads: int | None = None,
-) -> Plan:
-    """The plan that one of THRESHOLDS gives, from the histograms of the layers' inputs."""
+def decide(
+    graph: Graph, statistics: Statistics, method: str, threads: int | None = None
+) -> dict[str, Decision]:
+    """By `eq`, or by one of THRESHOLDS."""
+    histograms = statistics.histograms
     distinct = set(histograms.values())
-    thresholds = dict(
-        zip(distinct, ordered_map(THRESHOLDS[method], distinct, threads), strict=True)
-    )
-    plan = Plan(histograms=dict(histograms))
-    for layer in plannable_layers(graph):
-        decision: Int8Layer | FloatLayer
-        if reason := obstacle(layer):
-            decision = FloatLayer(reason)
-        elif not isinstance(layer, Quantizable):
-            decision = Int8Layer(tuple(weight_scale_rows(layer)))
-        elif layer.name not in histograms:
-            decision = FloatLayer("it needs calibration data")
-        else:
-            ratio = 1.0
-            if method == "aciq":
-                ratio = gaussian_clip_ratio(scale_groups(layer).shape[1], weight_limit(layer))
-            threshold = thresholds[histograms[layer.name]]
-            decision = decide(weight_scales(layer, ratio), input_scale(threshold))
-        plan.layers[layer.name] = decision
-    return safe_plan(graph, plan)
+    found = ordered_map(THRESHOLDS["kl" if method == "eq" else method], distinct, threads)
+    thresholds = dict(zip(distinct, found, strict=True))
+
+    def calibrate(layer: Quantizable) -> Decision:
+        if layer.name not in histograms:
+            return FloatLayer("it needs calibration data")
+        limit = upstream_weight_limit(layer)
+        clip = gaussian_clip_ratio(layer.scale_groups().shape[1], limit) if method == "aciq" else 1
+        scale = input_scale(thresholds[histograms[layer.name]])
+        start = Int8Layer(tuple(layer.weight_scales(limit / clip)), scale)
+        # A layer whose scale is too large will stay float.
+        if method == "eq" and scale <= MAX_INPUT_SCALE:
+            return tune_scales(layer, statistics.observations[layer.name], start)
+        return start
+
+    calibrated = calibrated_layers(graph)
+    decisions = dict(zip(calibrated, ordered_map(calibrate, calibrated, threads), strict=True))
+    return {x.name: item for x, item in decisions.items()} | {
+        x.name: Int8Layer(() if x.needs_calibration else tuple(x.weight_scales()))
+        for x in plannable_layers(graph)
+        if x not in decisions
+    }

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -12,21 +11,11 @@ from ...runtime.layers.convolution import Convolution
 from ...runtime.layers.geometry import resolve_pads
 from ...runtime.layers.primitives import window_counts
 from ...runtime.layers.weighted import Quantizable
-from ..auto.affine import reads_channels
-from ..techniques.gptq import MAX_BLOCK
 
-_ROWS_PER_COLUMN = 8
+# A covariance needs several windows for each of its columns, up to the width of a GPTQ block.
+_ROWS_PER_COLUMN, _WIDEST_COVARIANCE = 8, 640
 _FEWEST_ROWS, _FEWEST_VALUES, _MOST_VALUES = 512, 2**18, 2**23
 _MOST_VALUES_IN_ALL = 2**28
-
-
-class Glimpse(NamedTuple):
-    """One sample's share of an `Observation`."""
-
-    windows: Array
-    highs: Array
-    lows: Array
-    pixels: int
 
 
 @dataclass(frozen=True)
@@ -37,20 +26,21 @@ class Observation:
     highs: Array  # (samples, channels)
     lows: Array
     pixels: float  # per sample and channel
-    gain: Array
+    gain: Array | float = 1
     offset: float = 0
 
     @classmethod
-    def of(cls, glimpses: Sequence[Glimpse]) -> "Observation":
-        windows, highs, lows, pixels = zip(*glimpses, strict=True)
-        ones = np.ones_like(highs[0])
+    def joined(cls, parts: Sequence["Observation"]) -> "Observation":
         return cls(
-            np.concatenate(windows), np.stack(highs), np.stack(lows), float(np.mean(pixels)), ones
+            np.concatenate([part.windows for part in parts]),
+            np.concatenate([part.highs for part in parts]),
+            np.concatenate([part.lows for part in parts]),
+            float(np.mean([part.pixels for part in parts])),
         )
 
     @property
     def channels(self) -> int:
-        return len(self.gain)
+        return self.highs.shape[1]
 
     def mapped(self, gain: Array, offset: float) -> "Observation":
         return replace(self, gain=gain.astype(np.float32), offset=offset)
@@ -70,20 +60,20 @@ def rows_wanted(layers: Sequence[Quantizable]) -> list[int]:
     sizes = [layer.num_input * math.prod(layer.kernel) for layer in layers]
     counts = []
     for layer, size in zip(layers, sizes, strict=True):
-        width = min(size // layer.groups, MAX_BLOCK)
+        width = min(size // layer.groups, _WIDEST_COVARIANCE)
         count = max(_ROWS_PER_COLUMN * width, _FEWEST_ROWS, _FEWEST_VALUES // size)
         counts.append(min(count, _MOST_VALUES // size + 1))
     share = min(_MOST_VALUES_IN_ALL / max(float(np.dot(counts, sizes)), 1), 1)
     return [math.ceil(count * share) for count in counts]
 
 
-def glimpse(layer: Quantizable, x: Array, count: int, rng: np.random.Generator) -> Glimpse:
+def observe(layer: Quantizable, x: Array, count: int, rng: np.random.Generator) -> Observation:
     """The extremes of the layer's input `x`, and at most `count` of its windows."""
     if isinstance(layer, Convolution):
         shape = (-1, 1, 1) if x.shape == (layer.num_input,) else (layer.num_input, -1, x.shape[-1])
         image = x.reshape(shape).transpose(1, 2, 0)
         windows = _windows(layer, image, count, rng)
-    elif reads_channels(layer, x.shape):
+    elif layer.channel_axis(x.shape) == 0:
         image = x.reshape(len(x), -1).T[:, None]
         windows = image.swapaxes(0, 1).copy()
     else:
@@ -91,7 +81,7 @@ def glimpse(layer: Quantizable, x: Array, count: int, rng: np.random.Generator) 
         windows = image[_choose(len(x), count, rng)]
     # Whole rows first: NumPy is slow along a short inner axis.
     highs, lows = image.max(axis=0).max(axis=0), image.min(axis=0).min(axis=0)
-    return Glimpse(windows, highs, lows, image.size // len(highs))
+    return Observation(windows, highs[None], lows[None], image.size // len(highs))
 
 
 def _choose(total: int, count: int, rng: np.random.Generator) -> Array:

@@ -7,7 +7,7 @@ import numpy as np
 
 from ...runtime.layer import Array
 from ...runtime.layers.primitives import INT8_MAX
-from .histogram import Histogram
+from ..analysis.histogram import Histogram
 
 _BINS = 2048
 _LEVELS = 128

@@ -1,17 +1,20 @@
 """Signs that a model was calibrated on other inputs than it is given, or cannot run on a phone."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 
 import numpy as np
 
+from ...runtime.compatibility.rule import Avoid
+from ...runtime.compatibility.rules import INPUT_SCALE_OVERFLOWS, broken_rules
 from ...runtime.graph import Graph
 from ...runtime.kernels.counting import peak
 from ...runtime.layer import FP16_MAX, Array, Layer
 from ...runtime.layers.primitives import INT8_MAX
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.net import Net
+from ...runtime.shapes import partial_shapes
 from ..data.labels import some
-from ..plan.decisions import is_int8
 from ..reports.findings import LayerAnalysis
 from ..tasks.metrics import Counts, Notice
 
@@ -77,16 +80,16 @@ def _first_layers(graph: Graph) -> Iterator[Layer]:
     quantized: set[str] = set()
     for layer in graph:
         follows = bool(quantized.intersection(layer.inputs))
-        if is_int8(layer) and isinstance(layer, Quantizable) and not follows:
+        if layer.is_int8 and isinstance(layer, Quantizable) and not follows:
             yield layer
-        if is_int8(layer) or follows:
+        if layer.is_int8 or follows:
             quantized.update(layer.outputs)
 
 
 def _odd_scales(graph: Graph, analysis: LayerAnalysis) -> Iterator[str]:
     """Scales that no calibration would choose, whether or not they harm these samples."""
     for layer in graph:
-        if isinstance(layer, Quantizable) and is_int8(layer) and layer.has_stored_weight:
+        if isinstance(layer, Quantizable) and layer.is_int8 and layer.has_stored_weight:
             # Upstream gives an all-zero filter an infinite scale, and weights that mean nothing.
             weight = layer.weights["weight"].reshape(layer.num_output, -1)
             levels = np.abs(weight[np.isfinite(layer.filter_scales())])
@@ -119,9 +122,18 @@ def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Noti
             "most int8 layers differ from the float model's by more than rounding. Was it made "
             "from another checkpoint, or trained on? Each layer's figures include that difference.",
         )
-    if not any(map(is_int8, graph)):
+    if not any(x.is_int8 for x in graph):
         yield Notice("not-quantized", "the second model has no int8 layer.")
-    names = [x.name for x in graph if x.weights.get("input_scale", np.zeros(1))[0] > FP16_MAX]
+    shapes, faults = partial_shapes(graph, {}), defaultdict(list)
+    for layer in graph:
+        for rule in broken_rules(layer, shapes):
+            faults[rule].append(layer.name)
+    names = faults.pop(INPUT_SCALE_OVERFLOWS, [])
+    for rule, layers in faults.items():
+        if not isinstance(rule.remedy, Avoid):
+            yield Notice(
+                "ncnn-fault", f"stock ncnn gets {some(layers)} wrong. It is {rule.reason}."
+            )
     if analysis:
         names += [layer.name for layer in analysis.layers if layer.peak > FP16_MAX]
     if names:

@@ -12,10 +12,10 @@ from ...runtime.layer import Array
 from ...runtime.net import Model, Net
 from ...runtime.threads import thread_count
 from ..analysis.costs import int8_share
+from ..analysis.errors import finite
 from ..data.samples import Data, Preprocess, Samples, open_samples
 from ..parallel.cluster import workers
 from ..parallel.mapping import Progress, Sample, map_merge, map_samples
-from ..plan.decisions import has_int8_form, is_int8
 from ..record import saved_preprocessing
 from ..reports.findings import Findings, ModelFacts, check_limits
 from ..reports.summary import summarize
@@ -23,7 +23,7 @@ from ..tasks import choose_task
 from ..tasks.metrics import Metric, Notice, Verdict
 from ..tasks.task import CONFIDENCE, Labels, Panel, Task, TaskContext, TaskOptions
 from .checks import InputObserver, model_notices
-from .evaluation import ENGINES, Runner, ScoringJob, Totals, finite
+from .evaluation import ENGINES, Runner, ScoringJob, Totals
 from .pair import LoadedModel, Pair
 
 
@@ -153,9 +153,9 @@ def _facts(
     title: StrPath, model: LoadedModel, inputs: Mapping[str, Array], time: float
 ) -> ModelFacts:
     graph = model.graph
-    count = sum(map(is_int8, graph))
+    count = sum(x.is_int8 for x in graph)
     share = min(count, 1.0)
-    if 0 < count < sum(map(has_int8_form, graph)):
+    if 0 < count < sum(x.has_int8_form for x in graph):
         share = int8_share(graph, Net(graph).shapes({k: v.shape for k, v in inputs.items()}))
     return ModelFacts(str(title), model.size, float(time), count, share)
 

@@ -1,6 +1,5 @@
 """Running both models over the samples, and adding up how they differ."""
 
-import math
 import time
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -13,8 +12,8 @@ from ...runtime.errors import ModelError
 from ...runtime.execution.ncnn_wheel import StockNet
 from ...runtime.layer import Array
 from ...runtime.net import Net
-from ..analysis.metrics import cosine, decibels, energy
-from ..calibration.histogram import non_finite_error
+from ..analysis.errors import measure_errors
+from ..analysis.metrics import cosine, decibels
 from ..parallel.mapping import Sample
 from ..reports.findings import Example, OutputError
 from ..tasks.metrics import Counts
@@ -108,34 +107,10 @@ class ScoringJob:
         middle = time.perf_counter()
         actual = self.runner.run_int8(sample.inputs)
         seconds = (middle - start, time.perf_counter() - middle)
-        energies, peaks, non_finite = [], [], False
-        for name in pair.measured:
-            if not math.isfinite(signal := energy(expected[name])):
-                raise non_finite_error(pair.float_graph, sample.inputs, name)
-            actual[name] = _shaped_like(name, expected[name], actual[name])
-            if not math.isfinite(found := energy(actual[name])):
-                actual[name] = finite(actual[name])
-                found, non_finite = energy(actual[name]), True
-            difference = actual[name] - expected[name]
-            energies.append((signal, found, energy(difference)))
-            peaks.append(max(float(difference.max()), -float(difference.min())))
+        errors = measure_errors(pair.float_graph, sample.inputs, expected, actual, pair.measured)
         score = self.task.observe(sample, expected, actual)
-        sqnr = min(decibels(signal, noise) for signal, _, noise in energies)
+        sqnr = min(decibels(signal, noise) for signal, _, noise in errors.energies)
         example = Example(sample.position, sample.name, sqnr, score.note)
-        counts = score.counts | {"seconds": [seconds], "non_finite": int(non_finite)}
+        counts = score.counts | {"seconds": [seconds], "non_finite": int(bool(errors.non_finite))}
         counts |= self.observer.observe(sample.position, pair.int8_inputs(sample.inputs))
-        return Totals(np.array(energies), np.array(peaks), counts, [(score.harm, example)])
-
-
-def finite(array: Array) -> Array:
-    return np.nan_to_num(array, posinf=0, neginf=0)
-
-
-def _shaped_like(name: str, expected: Array, actual: Array) -> Array:
-    """An optimizer may drop axes of size 1. Any other difference means another network."""
-    if actual.squeeze().shape != expected.squeeze().shape:
-        raise ModelError(
-            f"the output {name} has the shape {expected.shape} in the float model, but "
-            f"{actual.shape} in the int8 model. Are they the same network?"
-        )
-    return actual.reshape(expected.shape)
+        return Totals(errors.energies, errors.peaks, counts, [(score.harm, example)])

@@ -10,7 +10,7 @@ from ...runtime.formats.load import model_files
 from ...runtime.graph import Graph
 from ...runtime.layer import Array
 from ...runtime.net import Model, Net, as_graph
-from ..plan.decisions import is_int8, with_unique_names
+from ..plan.decisions import with_unique_names
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Pair:
     @classmethod
     def of(cls, original: LoadedModel, quantized: LoadedModel) -> Self:
         first, second = with_unique_names(original.graph), quantized.graph
-        if layer := next(filter(is_int8, first), None):
+        if layer := next((x for x in first if x.is_int8), None):
             raise ModelError(
                 f"{original.path or 'the float model'}: its layer {layer.name} is int8. "
                 "The float model comes first: are the two swapped?"

@@ -20,17 +20,7 @@ from ...runtime.images import UnreadableError
 from ...runtime.layer import Array, Shape
 from ...runtime.layers.wiring import Input
 from ...runtime.preprocess import Preprocessing, check_size
-
-# The rank of the blob that these layer types take, and the types that hand a rank on.
-_RANK_TAKEN = {
-    **dict.fromkeys(["Embed"], 1),
-    **dict.fromkeys(["Convolution1D", "ConvolutionDepthWise1D", "Deconvolution1D"], 2),
-    **dict.fromkeys(["Pooling1D", "RNN", "LSTM", "GRU", "MultiHeadAttention", "Gemm"], 2),
-    **dict.fromkeys(["Convolution", "ConvolutionDepthWise", "Deconvolution", "Pooling"], 3),
-    **dict.fromkeys(["Convolution3D", "ConvolutionDepthWise3D", "Deconvolution3D"], 4),
-    **dict.fromkeys(["Pooling3D"], 4),
-}
-_RANK_KEPT = {"BinaryOp", "UnaryOp", "Scale", "BatchNorm", "LayerNorm", "Padding", "Permute"}
+from ...runtime.shapes import rank_taken
 
 
 class LazyInput(Protocol):
@@ -58,7 +48,7 @@ class InputSpec:
         layer = graph.producer(name)
         hint = layer.shape if isinstance(layer, Input) else None
         shape = preprocessing.shape or hint
-        return cls(name, preprocessing, hint, len(shape) if shape else _rank_taken(graph, name))
+        return cls(name, preprocessing, hint, len(shape) if shape else rank_taken(graph, name))
 
     @cached_property
     def image_preprocessing(self) -> Preprocessing:
@@ -88,18 +78,6 @@ class InputSpec:
             )
         with np.errstate(over="ignore"):
             return np.array(array, np.float32, order="C", ndmin=1)
-
-
-def _rank_taken(graph: Graph, blob: str) -> int | None:
-    pending, seen = [blob], set()
-    while pending:
-        for layer in graph.readers(pending.pop()):
-            if layer.type_name in _RANK_TAKEN:
-                return _RANK_TAKEN[layer.type_name]
-            if layer.type_name in _RANK_KEPT and layer not in seen:
-                seen.add(layer)
-                pending += layer.outputs
-    return None
 
 
 @dataclass(frozen=True)

@@ -5,13 +5,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...runtime.layer import FLOAT_MAX, Array, Layer
+from ...runtime.layer import FLOAT_MAX, Array, Layer, PartialShape
 from ...runtime.layers.arithmetic import Bias, Binary, BinaryOp, Scale
 from ...runtime.layers.axes import UNSET
 from ...runtime.layers.elementwise import Dropout, Power, Unary, UnaryOp
 from ...runtime.layers.normalization import BatchNorm
 from .editor import Editor
-from .outlines import Outline
 
 # Dividing by 6 and multiplying by 1/6 in float32 differ by less than this.
 _ROUNDING = 2e-7
@@ -61,7 +60,7 @@ def as_affine(editor: Editor, layer: Layer) -> Affine | None:
                     layer.inputs[0], layer.weights["scale"], layer.weights.get("bias", 0)
                 )
             # To Bias, a vector or a matrix is a single channel.
-            case Bias() if len(editor.outline(layer.inputs[0])) > 2:
+            case Bias() if len(editor.shape(layer.inputs[0])) > 2:
                 return _affine(layer.inputs[0], 1, layer.weights["bias"])
             case Dropout():
                 return _affine(layer.inputs[0], layer.scale, 0)
@@ -82,12 +81,12 @@ def _binary_affine(editor: Editor, layer: BinaryOp) -> Affine | None:
         return _operation(layer.op_type, layer.inputs[0], np.array(layer.b), constant_first=False)
     for index in (1, 0):
         value, source = editor.constant(layer.inputs[index]), layer.inputs[1 - index]
-        if value is not None and _lies_along_channels(value, editor.outline(source)):
+        if value is not None and _lies_along_channels(value, editor.shape(source)):
             return _operation(layer.op_type, source, value, constant_first=index == 0)
     return None
 
 
-def _lies_along_channels(value: Array, x: Outline) -> bool:
+def _lies_along_channels(value: Array, x: PartialShape) -> bool:
     return value.ndim <= len(x) and value.size == len(value) == x[0]
 
 
@@ -119,7 +118,7 @@ def affine_layers(editor: Editor, affine: Affine, last: Layer) -> list[Layer]:
         return [scalar_op(name, source, output, Binary.MUL, scale)]
     if affine.is_scalar and not affine.scales:
         return [scalar_op(name, source, output, Binary.ADD, shift)]
-    channels = (*editor.outline(source), None)[0] if affine.is_scalar else affine.scale.size
+    channels = (*editor.shape(source), None)[0] if affine.is_scalar else affine.scale.size
     if channels is None:
         middle = editor.graph.unused_name(f"{output}_scaled")
         return [

@@ -2,7 +2,7 @@
 
 import math
 
-from ...runtime.layer import FLOAT_MAX, Layer
+from ...runtime.layer import FLOAT_MAX, Layer, PartialShape
 from ...runtime.layers.arithmetic import Binary, BinaryOp
 from ...runtime.layers.elementwise import Clip
 from ...runtime.layers.joining import DeepCopy, Noop
@@ -12,7 +12,6 @@ from ...runtime.layers.shapes import Flatten, Permute, Reshape
 from ...runtime.layers.wiring import Split
 from .affine import as_affine
 from .editor import Editor
-from .outlines import Outline
 
 # The operation that gives the same result from swapped operands.
 _MIRRORED: dict[int, int] = {
@@ -28,10 +27,10 @@ def drop_no_op(editor: Editor, layer: Layer) -> bool:
     if affine := as_affine(editor, layer):
         return affine.is_identity and editor.bypass(layer, affine.source)
     source = layer.inputs[0]
-    return _passes_through(layer, editor.outline(source)) and editor.bypass(layer, source)
+    return _passes_through(layer, editor.shape(source)) and editor.bypass(layer, source)
 
 
-def _passes_through(layer: Layer, x: Outline) -> bool:
+def _passes_through(layer: Layer, x: PartialShape) -> bool:
     match layer:
         case Noop() | DeepCopy() | Split():
             return True
@@ -59,7 +58,7 @@ def inline_scalar(editor: Editor, layer: Layer) -> bool:
         if value is None or value.size != 1 or not math.isfinite(value.item()):
             continue
         # A constant of a higher rank would give the result more axes.
-        if value.ndim <= max(len(editor.outline(source)), 1):
+        if value.ndim <= max(len(editor.shape(source)), 1):
             params = {"op_type": op_type, "with_scalar": 1, "b": value.item()}
             editor.replace(layer, BinaryOp(layer.name, [source], layer.outputs, None, **params))
             return True

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping
 
 from ...runtime.graph import Graph
-from ...runtime.layer import Array, Layer, Shape
+from ...runtime.layer import Array, Layer, PartialShape, Shape
 from ...runtime.layers.joining import MemoryData
 from ...runtime.layers.wiring import Split
-from .outlines import Outline, infer_outline, input_outlines
+from ...runtime.shapes import partial_shapes
 
 
 class Editor:
@@ -31,7 +31,7 @@ class Editor:
         for layer in self.graph:
             if isinstance(layer, Split):
                 self._dissolve(layer)
-        self._outlines = input_outlines(self.graph, input_shapes)
+        self._shapes = partial_shapes(self.graph, input_shapes)
 
     def _dissolve(self, split: Split) -> None:
         for copy in set(split.outputs) - self.pinned:
@@ -60,11 +60,11 @@ class Editor:
 
     def _infer(self, layer: Layer) -> None:
         if layer.inputs or isinstance(layer, MemoryData):
-            outline = infer_outline(layer, [self.outline(blob) for blob in layer.inputs])
-            self._outlines.update(dict.fromkeys(layer.outputs, outline))
+            shape = layer.partial_shape([self.shape(blob) for blob in layer.inputs])
+            self._shapes.update(dict.fromkeys(layer.outputs, shape))
 
-    def outline(self, blob: str) -> Outline:
-        return self._outlines.get(blob, ())
+    def shape(self, blob: str) -> PartialShape:
+        return self._shapes.get(blob, ())
 
     def constant(self, blob: str) -> Array | None:
         layer = self.graph.producer(blob)
@@ -94,7 +94,7 @@ class Editor:
         self.graph.redirect(output, source)
         self.graph.remove(layer)
         self.graph.rename_blob(source, output)
-        self._outlines[output] = self.outline(source)
+        self._shapes[output] = self.shape(source)
         self.release(layer.inputs)
 
     def bypass(self, layer: Layer, source: str) -> bool:

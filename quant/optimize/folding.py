@@ -1,17 +1,18 @@
 """Passes that move scales, shifts and padding into the weights and parameters of a neighbour."""
 
+from collections.abc import Callable, Sequence
 from typing import TypeGuard
 
 import numpy as np
 
-from ...runtime.layer import Array, Layer
+from ...runtime.layer import Layer, PartialShape
 from ...runtime.layers.activations import Activation
+from ...runtime.layers.affine import fold_after, fold_before
 from ...runtime.layers.convolution import Convolution, InnerProduct
 from ...runtime.layers.regions import Padding
-from ...runtime.layers.weighted import Quantizable, Weighted, per_channel
+from ...runtime.layers.weighted import Weighted
 from .affine import Affine, affine_layers, as_affine, fits_float32
 from .editor import Editor
-from .outlines import Outline
 
 # A blob has one int8 scale. Scales before a layer that differ by more than this are evening out
 # its channels, and stay.
@@ -21,15 +22,20 @@ _FARTHEST_SCALE = 1024
 
 
 def has_float_weights(layer: Layer | None) -> TypeGuard[Weighted]:
-    is_int8 = isinstance(layer, Quantizable) and layer.int8_scale_term
-    return isinstance(layer, Weighted) and layer.has_stored_weight and not is_int8
+    return isinstance(layer, Weighted) and layer.has_stored_weight and not layer.is_int8
 
 
-def _set_weights(layer: Weighted, weight: Array, bias: Array) -> None:
-    layer.weights["weight"] = weight.astype(np.float32)
-    if layer.bias_term or bias.any():
-        layer.bias_term = 1
-        layer.weights["bias"] = np.full(layer.num_output, bias, np.float32)
+def _fold(layers: Sequence[Weighted], fold: Callable[..., None], affine: Affine) -> bool:
+    """Fold into all of the layers, or into none if a weight would overflow."""
+    copies = [layer.copy() for layer in layers]
+    with np.errstate(over="ignore"):
+        for copy in copies:
+            fold(copy, affine.scale, affine.shift)
+    if not all(fits_float32(*copy.weights.values()) for copy in copies):
+        return False
+    for layer, copy in zip(layers, copies, strict=True):
+        layer.params, layer.weights = copy.params, copy.weights
+    return True
 
 
 def fold_into_producer(editor: Editor, layer: Layer) -> bool:
@@ -40,15 +46,11 @@ def fold_into_producer(editor: Editor, layer: Layer) -> bool:
         return False
     if not affine.is_scalar:
         # On a matrix, an inner product's outputs are the columns, but the channels are the rows.
-        on_rows = isinstance(producer, InnerProduct) and len(editor.outline(affine.source)) != 1
+        on_rows = isinstance(producer, InnerProduct) and len(editor.shape(affine.source)) != 1
         if on_rows or affine.scale.size != producer.num_output:
             return False
-    weight = producer.weights["weight"]
-    weight = weight * per_channel(affine.scale, weight.ndim)
-    bias = producer.weights.get("bias", 0) * affine.scale + affine.shift
-    if not fits_float32(weight, bias):
+    if not _fold([producer], fold_after, affine):
         return False
-    _set_weights(producer, weight, bias)
     editor.absorb(layer, affine.source)
     return True
 
@@ -62,19 +64,14 @@ def fold_into_consumers(editor: Editor, layer: Layer) -> bool:
     if high > low * _WIDEST_SPREAD or not 1 / _FARTHEST_SCALE <= low <= _FARTHEST_SCALE:
         return False
     readers = editor.graph.consumers(layer.outputs[0])
-    x = editor.outline(affine.source)
+    x = editor.shape(affine.source)
     takers = [reader for reader in readers if _takes_affine(reader, affine, x)]
-    if len(takers) != len(readers):
+    if len(takers) != len(readers) or not _fold(takers, fold_before, affine):
         return False
-    folded = [_weights_after(affine, taker) for taker in takers]
-    if not all(fits_float32(*arrays) for arrays in folded):
-        return False
-    for taker, arrays in zip(takers, folded, strict=True):
-        _set_weights(taker, *arrays)
     return editor.bypass(layer, affine.source)
 
 
-def _takes_affine(layer: Layer, affine: Affine, x: Outline) -> TypeGuard[Weighted]:
+def _takes_affine(layer: Layer, affine: Affine, x: PartialShape) -> TypeGuard[Weighted]:
     if not has_float_weights(layer):
         return False
     if isinstance(layer, InnerProduct):
@@ -84,15 +81,6 @@ def _takes_affine(layer: Layer, affine: Affine, x: Outline) -> TypeGuard[Weighte
         return False
     # The border would have to be shifted too, and int8 can pad only with zero.
     return not any(map(any, layer.pads)) or not (affine.shifts or layer.pad_value)
-
-
-def _weights_after(affine: Affine, layer: Weighted) -> tuple[Array, Array]:
-    """The weight and the bias with which `layer` does the work of `affine` too."""
-    groups = 1 if affine.is_scalar else layer.groups
-    scale, shift = (term.reshape(groups, 1, -1, 1) for term in (affine.scale, affine.shift))
-    weight = layer.weights["weight"].reshape(groups, layer.num_output // groups, scale.shape[2], -1)
-    bias = (weight * shift).sum(axis=(2, 3)).ravel() + layer.weights.get("bias", 0)
-    return (weight * scale).reshape(layer.weight_shape), bias
 
 
 def merge_chain(editor: Editor, layer: Layer) -> bool:
@@ -124,7 +112,7 @@ def fold_padding(editor: Editor, layer: Layer) -> bool:
         return False
     if padding.value or padding.per_channel_pad_data_size or padding.front or padding.behind:
         return False
-    if len(editor.outline(padding.inputs[0])) == 1:
+    if len(editor.shape(padding.inputs[0])) == 1:
         return False
     (top, bottom), (left, right) = layer.pads
     layer.pad_top, layer.pad_bottom = top + padding.top, bottom + padding.bottom

@@ -10,7 +10,6 @@ from ...runtime.layers.reduction import Reduce, Reduction
 from ...runtime.layers.shapes import NO_BATCH_AXIS, Flatten, Reshape
 from .editor import Editor
 from .folding import has_float_weights
-from .outlines import is_pointwise, reduced_axes
 
 _POOLING_TYPES: dict[int, int] = {Reduce.MEAN: Pooling.AVERAGE, Reduce.MAX: Pooling.MAX}
 
@@ -25,12 +24,12 @@ def reduction_to_pooling(editor: Editor, layer: Layer) -> bool:
     else:
         steps = [layer]
     source = steps[0].inputs[0]
-    if len(editor.outline(source)) != 3 or any(step.coeff != 1 for step in steps):
+    if len(editor.shape(source)) != 3 or any(step.coeff != 1 for step in steps):
         return False
     # Follow the axes through the steps. One that was reduced but kept becomes "1".
     axes = "chw"
     for step in steps:
-        reduced = reduced_axes(step, len(axes))
+        reduced = step.reduced_axes(len(axes))
         mark = "1" if step.keepdims else ""
         axes = "".join(mark if axis in reduced else name for axis, name in enumerate(axes)) or "1"
     if axes != "c" and (axes != "c11" or not _make_vector(editor, layer.outputs[0])):
@@ -46,7 +45,7 @@ def drop_pixel_reshape(editor: Editor, layer: Layer) -> bool:
     if not isinstance(layer, Reshape) or not _has_fixed_shape(layer):
         return False
     source = layer.inputs[0]
-    if layer.stated_shape[1:] != (1, 1) or len(x := editor.outline(source)) != 1:
+    if layer.stated_shape[1:] != (1, 1) or len(x := editor.shape(source)) != 1:
         return False
     return _make_vector(editor, layer.outputs[0], x[0]) and editor.bypass(layer, source)
 
@@ -58,7 +57,7 @@ def _has_fixed_shape(layer: Reshape) -> bool:
 
 def _make_vector(editor: Editor, blob: str, channels: int | None = None) -> bool:
     """Prepare for the (c, 1, 1) blob to become (c,), if no result would change its shape."""
-    pending, passed = [(blob, channels or (*editor.outline(blob), None)[0])], []
+    pending, passed = [(blob, channels or (*editor.shape(blob), None)[0])], []
     while pending:
         blob, channels = pending.pop()
         if blob in editor.pinned:
@@ -78,7 +77,7 @@ def _make_vector(editor: Editor, blob: str, channels: int | None = None) -> bool
 def _keeps_pixel(layer: Layer) -> bool:
     """Whether a vector gives a vector of the values that one pixel would give."""
     if isinstance(layer, Convolution):
-        return max(map(max, layer.pads)) <= 0 and is_pointwise(layer) and has_float_weights(layer)
+        return max(map(max, layer.pads)) <= 0 and layer.is_pointwise and has_float_weights(layer)
     kinds = (Elementwise, BinaryOp, BatchNorm, Scale, PReLU)
     return isinstance(layer, kinds) and len(layer.inputs) == 1
 
@@ -88,7 +87,7 @@ def _ignores_shape(editor: Editor, layer: Layer, blob: str, channels: int | None
         # ncnn lays a vector along the channels only if it has their length. The other side must
         # be a real image, since it would not stay (c, 1, 1) if it came from this blob too.
         other = layer.inputs[layer.inputs[0] == blob]
-        x = editor.outline(other)
+        x = editor.shape(other)
         is_image = len(x) == 3 and not _descends_from_pixel(editor, other)
         return is_image and channels is not None and x[0] == channels
     if isinstance(layer, Reshape):
@@ -99,14 +98,14 @@ def _ignores_shape(editor: Editor, layer: Layer, blob: str, channels: int | None
 def _descends_from_pixel(editor: Editor, blob: str) -> bool:
     while _keeps_pixel(layer := editor.graph.producer(blob)):
         blob = layer.inputs[0]
-    return editor.outline(blob)[1:] == (1, 1)
+    return editor.shape(blob)[1:] == (1, 1)
 
 
 def convolution_to_inner_product(editor: Editor, layer: Layer) -> bool:
     """A 1x1 convolution of a vector. ncnn would build this InnerProduct anew on each run."""
-    if not has_float_weights(layer) or not is_pointwise(layer):
+    if not isinstance(layer, Convolution) or layer.is_int8 or not layer.is_pointwise:
         return False
-    if len(editor.outline(layer.outputs[0])) != 1:
+    if len(editor.shape(layer.outputs[0])) != 1:
         return False
     weights = layer.weights | {"weight": layer.weights["weight"].reshape(layer.num_output, -1)}
     product = InnerProduct(layer.name, layer.inputs, layer.outputs, weights)

@@ -1,22 +1,17 @@
-"""The decision for each layer, as data: its scales, or the reason it stays float."""
+"""What can be decided for one layer, and which layers there are to decide on."""
 
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from ...runtime.errors import DataError, ModelError, suggestion
 from ...runtime.graph import Graph
-from ...runtime.layer import Array, Layer
-from ...runtime.layers.convolution import Convolution
-from ...runtime.layers.weighted import Quantizable
-from .weight_only import WEIGHT_ONLY_TYPES
-
-if TYPE_CHECKING:
-    from ..calibration.histogram import Histogram
+from ...runtime.layer import LAYER_TYPES, Array, Layer
+from ...runtime.layers.primitives import INT8_MAX
+from ...runtime.layers.weighted import MAX_WEIGHT_SCALE, Quantizable
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,45 +25,38 @@ class Int8Layer:
     weight: Array | None = None
     bias: Array | None = None
 
+    def apply(self, layer: Layer) -> Layer:
+        """The int8 form of `layer`. It takes and gives float blobs."""
+        layer = layer.to_int8(self.weight_scales, self.input_scale)
+        if self.weight is not None:
+            layer.weights["weight"] = self.weight.reshape(layer.weights["weight"].shape)
+        if self.bias is not None and isinstance(layer, Quantizable):
+            layer.bias_term, layer.weights["bias"] = 1, np.asarray(self.bias, np.float32)
+        return layer
+
 
 @dataclass(frozen=True)
 class FloatLayer:
     reason: str
 
 
-@dataclass
-class Plan:
-    """Decisions by layer name, in the model's order. A layer without one stays float."""
-
-    layers: dict[str, Int8Layer | FloatLayer] = field(default_factory=dict)
-    # What was measured at each layer's input, by layer name, where that is known.
-    histograms: "dict[str, Histogram]" = field(default_factory=dict, repr=False)
-
-    @property
-    def int8_layers(self) -> dict[str, Int8Layer]:
-        return {name: item for name, item in self.layers.items() if isinstance(item, Int8Layer)}
-
-    @property
-    def float_reasons(self) -> dict[str, str]:
-        return {n: item.reason for n, item in self.layers.items() if isinstance(item, FloatLayer)}
-
-    def keeping_float(self, names: Iterable[str], reason: str) -> "Plan":
-        """A copy in which these layers stay float."""
-        return Plan(self.layers | dict.fromkeys(names, FloatLayer(reason)), self.histograms)
+Decision = Int8Layer | FloatLayer
 
 
-def has_int8_form(layer: Layer) -> bool:
-    return isinstance(layer, (Quantizable, *WEIGHT_ONLY_TYPES))
+def input_scale(threshold: float) -> float:
+    """The scale for a threshold. An input that was always zero is given the range ±1."""
+    return float(np.float32(min(INT8_MAX / (threshold or 1), MAX_WEIGHT_SCALE)))
 
 
-def is_int8(layer: Layer) -> bool:
-    return bool(getattr(layer, "int8_scale_term", 0))
+def calibrated_layers(layers: Iterable[Layer]) -> list[Quantizable]:
+    """Those whose int8 form needs an input scale."""
+    return [x for x in layers if isinstance(x, Quantizable) and x.has_stored_weight]
 
 
 def plannable_layers(graph: Graph) -> list[Layer]:
     """The layers that a plan decides on. It refuses a model that a plan cannot describe."""
     check_float(graph)
-    layers = [layer for layer in graph if has_int8_form(layer)]
+    layers = [layer for layer in graph if layer.has_int8_form]
     for name, count in Counter(layer.name for layer in layers).items():
         if count > 1:
             raise ModelError(
@@ -81,7 +69,7 @@ def plannable_layers(graph: Graph) -> list[Layer]:
 def with_unique_names(graph: Graph) -> Graph:
     """A copy in which no two layers with an int8 form share a name."""
     graph, seen = graph.copy(), set()
-    for layer in filter(has_int8_form, graph):
+    for layer in (layer for layer in graph if layer.has_int8_form):
         if layer.name in seen:
             layer.name = graph.unused_name(layer.name)
         seen.add(layer.name)
@@ -90,29 +78,24 @@ def with_unique_names(graph: Graph) -> Graph:
 
 def check_float(graph: Graph) -> None:
     for layer in graph:
-        if is_int8(layer) or any(array.dtype == np.int8 for array in layer.weights.values()):
+        if layer.is_int8 or any(array.dtype == np.int8 for array in layer.weights.values()):
             raise layer.error("it is already int8. Start from the float model")
-
-
-def obstacle(layer: Layer) -> str | None:
-    """Why stock ncnn could not run this layer correctly in int8, if there is a reason."""
-    if isinstance(layer, Quantizable) and not layer.has_stored_weight:
-        return "its weights arrive at run time"
-    if isinstance(layer, Convolution) and layer.pad_value and any(map(any, layer.pads)):
-        return "ncnn does not scale a pad value other than 0"
-    return None
 
 
 def matching_layers(layers: Iterable[Layer], patterns: Iterable[str]) -> list[str]:
     """The names of the layers whose name or type fits a pattern, such as `head.*` or `Gemm`."""
-    labels = [(layer.name, layer.type_name) for layer in layers]
+    labels = {x.name: (x.name, x.type_name) for x in layers if x.has_int8_form}
+    # A script may name these for any model, as older releases lack their int8 form.
+    optional = [k for k, x in LAYER_TYPES.items() if x.has_int8_form and not x.needs_calibration]
     found: list[str] = []
     for pattern in patterns:
         names = [
-            pair[0] for pair in labels if any(x == pattern or fnmatchcase(x, pattern) for x in pair)
+            name
+            for name, words in labels.items()
+            if any(word == pattern or fnmatchcase(word, pattern) for word in words)
         ]
-        if not names and pattern not in [kind.__name__ for kind in WEIGHT_ONLY_TYPES]:
-            hint = suggestion(pattern, [label for pair in labels for label in pair])
+        if not names and pattern not in optional:
+            hint = suggestion(pattern, [word for words in labels.values() for word in words])
             raise DataError(f"no layer that could be int8 has the name or type {pattern}{hint}")
         found += names
     return list(dict.fromkeys(found))

@@ -6,17 +6,17 @@ import numpy as np
 
 from ...runtime.formats.imported import StoredScales
 from ...runtime.graph import Graph
-from .decisions import FloatLayer, Int8Layer, has_int8_form
+from .decisions import Decision, Int8Layer, calibrated_layers
 
 
 def stored_decisions(
     original: Graph, optimized: Graph, scales: Mapping[str, StoredScales]
-) -> dict[str, Int8Layer | FloatLayer]:
+) -> dict[str, Decision]:
     """The scales that came with the model, for the layers into which nothing was folded."""
     weights = {layer.name: layer.weights for layer in original if layer.name in scales}
     return {
         layer.name: Int8Layer((scales[layer.name].weight,), scales[layer.name].input)
-        for layer in filter(has_int8_form, optimized)
+        for layer in calibrated_layers(optimized)
         if layer.name in scales
         and np.array_equal(layer.weights["weight"].ravel(), weights[layer.name]["weight"].ravel())
     }

@@ -2,21 +2,27 @@
 
 import math
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from ...runtime.compatibility.limits import upstream_weight_limit
 from ...runtime.errors import DataError, ModelError, suggestion
 from ...runtime.files import Readable, StrPath, read_lines, source_name, write_atomically
 from ...runtime.graph import Graph
 from ...runtime.layer import Array, Layer
-from ...runtime.layers.primitives import INT8_MAX
 from ...runtime.layers.weighted import Quantizable
-from .decisions import FloatLayer, Int8Layer, Plan, obstacle, plannable_layers
-from .safety import safe_plan
-from .scales import decide, input_scale, scale_groups, weight_limit, weight_scales
-from .weight_only import weight_scale_rows
+from .decisions import (
+    Decision,
+    FloatLayer,
+    Int8Layer,
+    calibrated_layers,
+    input_scale,
+    matching_layers,
+    plannable_layers,
+)
+from .plan import Plan, make_plan
 
 # Gemm and SDPA have no rows to leave out, so a comment keeps them float. Upstream skips it.
 _FLOAT_COMMENT = re.compile(r"#\s*float\s+(\S+)(?:\s+\((.*)\))?")
@@ -35,11 +41,11 @@ class _Row(NamedTuple):
 def format_table(graph: Graph, plan: Plan) -> str:
     """The table, in upstream's order: weight rows, input rows, then the weight-only layers."""
     weights, inputs, others = [], [], []
-    plan = safe_plan(graph, plan)
+    plan.check_is_for(graph)
     for layer in table_layers(graph):
-        decision = plan.layers.get(layer.name, FloatLayer("not planned"))
+        decision = plan.layers[layer.name]
         if isinstance(decision, FloatLayer):
-            if not isinstance(layer, Quantizable) and not weight_scale_rows(layer):
+            if not layer.needs_calibration and not layer.weight_scales():
                 others.append(f"# float {layer.name} ({decision.reason})\n")
             continue
         rows = [
@@ -79,7 +85,7 @@ def holds_table(path: StrPath) -> bool:
 def table_layers(graph: Graph) -> list[Layer]:
     """The layers that a table decides on. It refuses a model whose rows would be ambiguous."""
     layers = plannable_layers(graph)
-    names = {layer.name for layer in layers if isinstance(layer, Quantizable)}
+    names = {layer.name for layer in layers if layer.needs_calibration}
     for layer in layers:
         if (key := _weight_key(layer, 0)) in names:
             raise ModelError(
@@ -89,7 +95,12 @@ def table_layers(graph: Graph) -> list[Layer]:
     return layers
 
 
-def read_table(graph: Graph, source: Readable | None) -> Plan:
+def read_table(
+    graph: Graph,
+    source: Readable | None,
+    keep_float: Iterable[str] = (),
+    keep_blobs: Iterable[str] = (),
+) -> Plan:
     """The plan that a table, or the lack of one, states for `graph`."""
     layers = table_layers(graph)
     lengths = {layer: _row_lengths(layer) for layer in layers}
@@ -110,31 +121,33 @@ def read_table(graph: Graph, source: Readable | None) -> Plan:
                 f"{place}: the model has no layer that takes the row {key[:255]}"
                 f"{suggestion(key[:255], wanted)}. Is this a table, and for this model?"
             )
-    plan = Plan()
+    comments |= dict.fromkeys(matching_layers(layers, keep_float), "kept float on request")
+    decisions = {}
     for layer, keys in lengths.items():
         missing = [key for key in keys if key not in rows]
-        decision: Int8Layer | FloatLayer
-        if reason := obstacle(layer) or comments.get(layer.name):
+        decision: Decision
+        if reason := comments.get(layer.name):
             decision = FloatLayer(reason)
         elif missing and source is None:
             decision = FloatLayer("it needs a table")
         elif missing:
             lacks = "no rows for it" if len(missing) == len(keys) else f"no row {missing[0]}"
             decision = FloatLayer(f"the table has {lacks}")
-        elif isinstance(layer, Quantizable):
+        elif isinstance(layer, Quantizable) and keys:
             decision = _mended(layer, *(rows[key] for key in keys))
         else:
             decision = Int8Layer(tuple(rows[key].scales for key in keys))
-        plan.layers[layer.name] = decision
+        decisions[layer.name] = decision
+    plan = make_plan(graph, decisions, keep_blobs)
     if source is not None:
         _check_fits_weights(source_name(source, "table"), layers, plan)
-    return safe_plan(graph, plan)
+    return plan
 
 
 def _check_fits_weights(name: str, layers: list[Layer], plan: Plan) -> None:
     """Refuse a table whose names and lengths fit, but whose scales are for other weights."""
     chosen = plan.int8_layers
-    checked = [x for x in layers if isinstance(x, Quantizable) and x.name in chosen]
+    checked = [x for x in calibrated_layers(layers) if x.name in chosen]
     crushed = [x.name for x in checked if _crushed_share(x, chosen[x.name]) > 0.1]
     if len(crushed) > max(len(checked) / 2, 1):
         raise DataError(
@@ -145,7 +158,7 @@ def _check_fits_weights(name: str, layers: list[Layer], plan: Plan) -> None:
 
 def _crushed_share(layer: Quantizable, decision: Int8Layer) -> float:
     """The share of filters that are clipped far more than any calibration method clips them."""
-    widest = weight_scales(layer).astype(np.float64) * INT8_MAX / weight_limit(layer)
+    widest = layer.weight_scales()[0].astype(np.float64)
     return float(np.mean(decision.weight_scales[0] > _MOST_CLIPPING * widest))
 
 
@@ -158,10 +171,10 @@ def _lines(source: Readable | None) -> Iterator[tuple[str, str]]:
 
 def _row_lengths(layer: Layer) -> dict[str, int]:
     if not isinstance(layer, Quantizable):
-        return {_weight_key(layer, n): len(row) for n, row in enumerate(weight_scale_rows(layer))}
+        return {_weight_key(layer, n): len(row) for n, row in enumerate(layer.weight_scales())}
     if not layer.has_stored_weight:
         return {}
-    return {_weight_key(layer, 0): len(scale_groups(layer)), layer.name: 1}
+    return {_weight_key(layer, 0): len(layer.scale_groups()), layer.name: 1}
 
 
 def _parse_scales(place: str, key: str, words: list[str], length: int) -> Array:
@@ -184,13 +197,13 @@ def _parse_scales(place: str, key: str, words: list[str], length: int) -> Array:
         return np.array(scales, np.float32)
 
 
-def _mended(layer: Quantizable, weights: _Row, inputs: _Row) -> Int8Layer | FloatLayer:
+def _mended(layer: Quantizable, weights: _Row, inputs: _Row) -> Decision:
     """Upstream writes inf or nan where it divides by zero, and 0 where six decimals run out."""
     scales, scale = weights.scales, float(inputs.scales[0])
     if not (usable := np.isfinite(scales) & (scales > 0)).all():
-        scales = np.where(usable, scales, weight_scales(layer))
+        scales = np.where(usable, scales, layer.weight_scales(upstream_weight_limit(layer))[0])
     if math.isnan(scale):
         raise DataError(f"{inputs.place}: the input scale of {layer.name} is NaN; calibrate again")
     if scale == 0:
         return FloatLayer("its input scale in the table is 0")
-    return decide(scales, input_scale(0) if math.isinf(scale) else scale)
+    return Int8Layer((scales,), input_scale(0) if math.isinf(scale) else scale)

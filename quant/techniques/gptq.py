@@ -4,22 +4,30 @@ This is GPTQ (Frantar et al., 2022) in the form that needs one Cholesky factor a
 """
 
 import math
+from functools import partial
 
 import numpy as np
 
 from ...runtime.layer import Array
 from ...runtime.layers.primitives import INT8_MAX
+from ..fitting import settings
+from ..fitting.layer_fit import LayerFit
+from ..fitting.technique import Technique
 
-# Wider layers are cut into independent blocks, since the work grows with the width squared.
-MAX_BLOCK = 640
 _PANEL = 32
-_LEAST_DAMPING = 0.003
+
+
+class Gptq(Technique):
+    name = "rounding"
+
+    def fit(self, fit: LayerFit) -> None:
+        fit.round = partial(round_compensated, input_covariance=covariance(fit.input_levels))
 
 
 def split_blocks(values: Array) -> Array:
     """(groups, rows, width) as (groups x blocks, rows, block width), filled up with zeros."""
     groups, rows, width = values.shape
-    count = math.ceil(width / MAX_BLOCK)
+    count = math.ceil(width / settings.MAX_BLOCK)
     if surplus := -width % count:
         values = np.pad(values, ((0, 0), (0, 0), (0, surplus)))
     return values.reshape(groups, rows, count, -1).swapaxes(1, 2).reshape(groups * count, rows, -1)
@@ -37,9 +45,10 @@ def covariance(inputs: Array) -> Array:
     rows, width = blocks.shape[1:]
     matrix = blocks.swapaxes(1, 2) @ blocks / rows
     diagonal = np.einsum("gii->gi", matrix)
-    # Few rows show correlations that are not there, and miss inputs that are seldom active.
-    doubt = _LEAST_DAMPING + 0.25 * width / rows
-    diagonal += doubt * (diagonal + 0.25 * diagonal.mean(axis=1, keepdims=True)) + 1 / 12
+    damping = settings.LEAST_DAMPING + settings.DAMPING_PER_COLUMN * width / rows
+    shared = settings.SHARED_DAMPING * diagonal.mean(axis=1, keepdims=True)
+    # The last term is the variance of the input's own rounding.
+    diagonal += damping * (diagonal + shared) + 1 / 12
     return matrix
 
 

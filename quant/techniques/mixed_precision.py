@@ -1,74 +1,20 @@
-"""Spending a budget of float arithmetic, bytes and time where it removes the most noise."""
+"""Leaving a layer float."""
 
-import math
-from collections.abc import Sequence
-from typing import NamedTuple
-
-import numpy as np
-
-
-class Cost(NamedTuple):
-    """Shares of the whole model: of its multiply-adds in float, and of its size and time added."""
-
-    float_work: float = 0
-    size: float = 0
-    time: float = 0
+from ...runtime.layer import Layer
+from ..analysis import costs
+from ..fitting.draft import Candidate, Draft
+from ..fitting.technique import Technique
+from ..plan.decisions import FloatLayer
 
 
-class Option(NamedTuple):
-    """One way to run a layer, and the noise that it gives the model's outputs."""
+class MixedPrecision(Technique):
+    name = "mixed-precision"
+    fits_table = True
 
-    noise: float
-    cost: Cost
-
-
-class Budget(NamedTuple):
-    limit: Cost
-    # How many dB it must bring to spend a whole model's worth.
-    price_db: float
-    # Below this ratio of noise to signal, there is little left to gain.
-    enough: float
-
-
-# A model with this ratio of noise to signal is of little use.
-POOR = 0.1
-_USUAL = Budget(Cost(float_work=0.3, size=0.16, time=0.12), price_db=14, enough=10**-3.8)
-_RESCUE = Budget(Cost(math.inf, math.inf, math.inf), price_db=14, enough=10**-2.5)
-# How the three costs weigh against each other.
-_WEIGHTS = np.array(Cost(float_work=1, size=0.4, time=1.5))
-
-
-def allocate(options: Sequence[Sequence[Option]], int8_share: float | None) -> list[int]:
-    """With a share, it spends all that the share allows. Without, a sound model comes first."""
-    if int8_share is not None:
-        limit = Cost(1 - int8_share, math.inf, math.inf)
-        return choose_options(options, Budget(limit, price_db=2, enough=1e-6))
-    picks = choose_options(options, _USUAL)
-    noise = sum(items[pick].noise for items, pick in zip(options, picks, strict=True))
-    return picks if noise < POOR else choose_options(options, _RESCUE)
-
-
-def choose_options(options: Sequence[Sequence[Option]], budget: Budget) -> list[int]:
-    """For each layer, the index of its option. Index 0 is the cheapest, where all start.
-
-    Noise from different layers adds up. So it takes the change that removes the most noise for
-    its cost, again and again, and keeps the point on that path with the best net gain in dB. The
-    first steps can seem not to pay, while other layers still drown them out.
-    """
-    owner = np.array([row for row, items in enumerate(options) for _ in items], int)
-    noise = np.array([option.noise for items in options for option in items])
-    cost = np.array([option.cost for items in options for option in items]).reshape(-1, 3)
-    first = np.searchsorted(owner, np.arange(len(options)))
-    current, best, best_loss = first.copy(), first, math.inf
-    while True:
-        spent = (cost[current] - cost[first]).sum(axis=0)
-        loss = 10 * math.log10(noise[current].sum() + budget.enough)
-        if (loss := loss + budget.price_db * spent @ _WEIGHTS) < best_loss:
-            best, best_loss = current.copy(), loss
-        extra = cost - cost[current[owner]]
-        gain = noise[current[owner]] - noise
-        possible = (gain > 0) & (spent + extra <= budget.limit).all(axis=1)
-        if not possible.any():
-            return (best - first).tolist()
-        pick = np.argmax(np.where(possible, gain / np.maximum(extra @ _WEIGHTS, 1e-9), 0))
-        current[owner[pick]] = pick
+    def candidate(self, draft: Draft, layer: Layer) -> Candidate:
+        cost = draft.cost(
+            costs.multiply_adds(layer, draft.shapes),
+            costs.float_growth(layer),
+            costs.float_delay(layer, draft.shapes),
+        )
+        return Candidate(layer, FloatLayer("int8 costs it too much accuracy"), cost)

@@ -5,38 +5,25 @@ ReLU followed by a shift is a Clip, the shift fits into the biases on both sides
 convolution's border can be any value. That gives all 255 levels at no cost at run time.
 """
 
+from collections import defaultdict
 from collections.abc import Container, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from ...runtime.graph import Graph
-from ...runtime.layer import FLOAT_MAX, Layer, Shape
-from ...runtime.layers.activations import Activation
-from ...runtime.layers.elementwise import Clip, ReLU
-from ...runtime.layers.interp import Interp
-from ...runtime.layers.joining import Concat, Slice
+from ...runtime.layer import FLOAT_MAX, Layer, Passes, Shape
+from ...runtime.layers.activations import Activation, shifted_bounds
+from ...runtime.layers.affine import fold_after, fold_before
+from ...runtime.layers.convolution import Convolution
 from ...runtime.layers.pooling import Pooling
-from ...runtime.layers.primitives import INT8_MAX
-from ...runtime.layers.regions import Crop, Padding
-from ...runtime.layers.shapes import ExpandDims, Flatten, Permute, Reshape, Squeeze
-from ...runtime.layers.shuffles import PixelShuffle, Reorg, ShuffleChannel
 from ...runtime.layers.weighted import Quantizable, Weighted
-from ...runtime.layers.wiring import Split
-from ..auto.affine import (
-    activation_of,
-    factor_and_bias,
-    is_padded,
-    map_input,
-    map_output,
-    mapped_bounds,
-)
-from ..plan.decisions import obstacle
-from .channels import connected_labels, is_spatial_mean, is_sum
-
-_MOVERS = (Split, Concat, Slice, Crop, ShuffleChannel, PixelShuffle, Reorg, Interp)
-_RESHAPERS = (Reshape, Flatten, Squeeze, ExpandDims, Permute)
-_RELU_BOUNDS = (0.0, FLOAT_MAX)
+from ..fitting import settings
+from ..fitting.channels import connected_labels, has_zero_border
+from ..fitting.draft import Candidate, Draft
+from ..fitting.noise_model import best_qparams
+from ..fitting.technique import Technique
+from ..plan.decisions import Int8Layer
 
 
 @dataclass
@@ -53,10 +40,39 @@ class Region:
         ncnn on x86 pads packed int8 wrongly with a negative value. The blobs are then negated,
         which a max pooling does not allow.
         """
-        if zero >= 0 or not any(map(is_padded, self.readers)):
+        if zero >= 0 or not any(reader.is_padded for reader in self.readers):
             return 1
         maxima = (isinstance(x, Pooling) and x.pooling_type == Pooling.MAX for x in self.inner)
         return None if any(maxima) else -1
+
+
+class ZeroShift(Technique):
+    name = "zero-shift"
+
+    def rewrite(self, draft: Draft) -> None:
+        kept = {*draft.problem.keep_blobs, *draft.vetoed}
+        for region in find_regions(draft.graph, draft.shapes, kept, draft.frozen):
+            # A reader that is not open is float.
+            if region.readers and draft.inputs.keys() >= set(region.readers):
+                _shift(draft, region)
+
+    def vetoes(self, draft: Draft, chosen: Mapping[str, Candidate]) -> set[str]:
+        """The shifted blobs beside which a phone's fp16 sums would cancel against a large bias."""
+        int8 = {name: x for name, x in chosen.items() if isinstance(x.decision, Int8Layer)}
+        blobs = set()
+        for reader, item in draft.inputs.items():
+            if item.zero and (reader.name not in int8 or _magnifies(int8[reader.name].before)):
+                blobs.add(reader.inputs[0])
+            for source in item.shifted_by:
+                is_float = isinstance(source, Weighted) and source.name not in int8
+                if is_float and source.weights["weight"][0].size > settings.MOST_FP16_TERMS:
+                    blobs.update(source.outputs)
+        return blobs
+
+
+def _magnifies(scale_layer: Layer | None) -> bool:
+    factors = scale_layer.weights["scale"] if scale_layer else 0
+    return bool(np.max(np.abs(factors)) > settings.MOST_MAGNIFIED)
 
 
 def find_regions(
@@ -66,100 +82,92 @@ def find_regions(
     index = {blob: number for number, blob in enumerate(graph.blob_names, start=1)}
     # Number 0 stands for all that must stay as it is.
     ties: list[tuple[int, int]] = []
-    roles: list[tuple[str, Layer, str]] = []
+    inner, sources, readers = [], [], []
     for layer in graph:
         pinned = [blob for blob in layer.outputs if blob in kept or not graph.consumers(blob)]
-        free = layer not in frozen and all(blob in shapes for blob in layer.inputs + layer.outputs)
-        if free and _passes(graph, layer, shapes):
-            ties += [(index[layer.outputs[0]], index[b]) for b in layer.inputs + layer.outputs]
-            roles.append(("inner", layer, layer.outputs[0]))
+        blobs = layer.inputs + layer.outputs
+        if layer in frozen or not all(blob in shapes for blob in blobs):
+            pinned += blobs
+        elif _passes_shift(graph, layer):
+            ties += [(index[layer.outputs[0]], index[blob]) for blob in blobs]
+            inner.append(layer)
         else:
-            for role, blobs, able in (
-                ("readers", layer.inputs, _absorbs(layer)),
-                ("sources", layer.outputs, _emits(layer)),
+            if (
+                isinstance(layer, Quantizable)
+                and layer.has_stored_weight
+                and has_zero_border(layer)
             ):
-                if free and able:
-                    roles.append((role, layer, blobs[0]))
-                else:
-                    pinned += blobs
+                readers.append(layer)
+            else:
+                pinned += layer.inputs
+            if _emits(layer):
+                sources.append(layer)
+            else:
+                pinned += layer.outputs
         ties += [(index[blob], 0) for blob in pinned]
     left, right = np.array(ties).T
     labels = connected_labels(len(index) + 1, [(left, right)])
-    regions: dict[int, Region] = {}
-    for role, layer, blob in roles:
-        if label := labels[index[blob]]:
-            getattr(regions.setdefault(label, Region()), role).append(layer)
-    return list(regions.values())
+    regions: dict[int, Region] = defaultdict(Region)
+    for layer in sources:
+        regions[labels[index[layer.outputs[0]]]].sources.append(layer)
+    for layer in inner:
+        regions[labels[index[layer.outputs[0]]]].inner.append(layer)
+    for reader in readers:
+        regions[labels[index[reader.inputs[0]]]].readers.append(reader)
+    return [region for label, region in regions.items() if label]
 
 
-def map_region(graph: Graph, region: Region, gain: float, offset: float) -> None:
-    """Make the region's blobs `x * gain + offset`, leaving the rest of `graph` as it was."""
+def _shift(draft: Draft, region: Region) -> None:
+    inputs = [draft.inputs[layer] for layer in region.readers]
+    signs = {zero: sign for zero in settings.ZEROS if (sign := region.orientation(zero))}
+    best = best_qparams([(item.model, item.gain) for item in inputs], list(signs))
+    pays = best.noise * settings.WORTH_A_SHIFT < sum(draft.qparams[x].noise for x in region.readers)
+    least, most = settings.SHIFT_GAINS
+    if not (best.zero and pays and least <= best.scale <= most):
+        return
+    # The blobs become levels. The border is then right whether or not ncnn scales it.
+    gain, zero = signs[best.zero] * best.scale, signs[best.zero] * best.zero
     # A sum takes the offset from one of its terms only.
-    unshifted = [_spare_term(graph, layer) for layer in region.inner if is_sum(layer)]
+    unshifted = [_spare_term(draft.graph, x) for x in region.inner if Passes.SUM in x.passes]
     for layer in region.sources:
-        map_output(layer, gain, 0 if layer in unshifted else offset)
-        if isinstance(layer, Weighted) and layer.activation_type:
-            relu = layer.activation_type == Activation.RELU
-            bounds = _RELU_BOUNDS if relu else layer.activation_params
+        fold_after(layer, np.float32(gain))
+        fold_after(layer, shift=0 if layer in unshifted else zero)
+        if isinstance(layer, Weighted) and layer.activation:
+            is_relu = layer.activation == Activation.RELU
+            bounds = (0.0, FLOAT_MAX) if is_relu else layer.activation_params
             layer.activation_type = Activation.CLIP
-            layer.activation_params = mapped_bounds(bounds, gain, offset)
+            layer.activation_params = shifted_bounds(bounds, gain, zero)
     for layer in region.inner:
-        if isinstance(layer, ReLU | Clip):
-            bounds = (layer.min, layer.max) if isinstance(layer, Clip) else _RELU_BOUNDS
-            low, high = mapped_bounds(bounds, gain, offset)
-            graph.replace(layer, Clip(layer.name, layer.inputs, layer.outputs, min=low, max=high))
-        elif isinstance(layer, Padding) and layer.type == Padding.CONSTANT:
-            layer.value = layer.value * gain + offset
-    for reader in region.readers:
-        map_input(reader, gain, offset)
+        draft.graph.replace(layer, layer.shifted(gain, zero))
+    for item in inputs:
+        fold_before(item.layer, 1 / float(np.float32(gain)))
+        undo_shift(item.layer, zero)
+        item.stretch, item.zero, item.shifted_by = gain, zero, region.sources
+        draft.qparams[item.layer] = item.model.with_noise(item.gain, best)
 
 
-def drop_idle_clips(graph: Graph) -> None:
-    """In an int8 graph, drop each fused Clip whose work requantization's own clamp does.
-
-    ncnn's quick int8 depthwise kernels take no activation but ReLU. On ARM, the one for channels
-    that are not packed by eight clamps at -128, so there the Clip has to stay.
-    """
-    for layer in graph:
-        clips = activation_of(layer) == Activation.CLIP
-        if clips and isinstance(layer, Quantizable) and layer.requantizes:
-            low, high = np.multiply(layer.activation_params[:2], layer.weights["output_scale"])
-            # A grouped convolution is not depthwise, but keeping its Clip does no harm.
-            unpacked = layer.type_name == "ConvolutionDepthWise" and layer.groups % 8
-            if min(-low, high) > INT8_MAX - 0.5 and not unpacked:
-                del layer.activation_type, layer.activation_params
+def undo_shift(layer: Quantizable, zero: float) -> None:
+    """Make the layer take `x + zero` as it took `x`."""
+    fold_before(layer, shift=-zero)
+    if isinstance(layer, Convolution) and layer.is_padded and zero:
+        layer.pad_value += zero
 
 
 def _emits(layer: Layer) -> bool:
     clipping = (Activation.NONE, Activation.RELU, Activation.CLIP)
-    return factor_and_bias(layer) is not None and activation_of(layer) in clipping
+    return layer.output_terms is not None and layer.activation in clipping
 
 
-def _absorbs(layer: Layer) -> bool:
-    return isinstance(layer, Quantizable) and not obstacle(layer)
-
-
-def _passes(graph: Graph, layer: Layer, shapes: Mapping[str, Shape]) -> bool:
-    if isinstance(layer, Pooling):
-        # An average may count its border, which is zero.
-        pads = (layer.pad_left, layer.pad_right, layer.pad_top, layer.pad_bottom)
-        borderless = layer.pad_mode == Pooling.VALID and not any(pads)
-        whole = layer.global_pooling or layer.adaptive_pooling
-        return bool(layer.pooling_type == Pooling.MAX or whole or borderless)
-    if is_sum(layer):
+def _passes_shift(graph: Graph, layer: Layer) -> bool:
+    if Passes.SUM in layer.passes:
         return len(layer.inputs) == 2 and _spare_term(graph, layer) is not None
-    return (
-        isinstance(layer, (*_MOVERS, *_RESHAPERS, Clip))
-        or (isinstance(layer, ReLU) and not layer.slope)
-        or (isinstance(layer, Padding) and not layer.per_channel_pad_data_size)
-        or (len(layer.inputs) == 1 and is_spatial_mean(layer, len(shapes[layer.inputs[0]])))
-    )
+    return Passes.SHIFT in layer.passes
 
 
 def _spare_term(graph: Graph, total: Layer) -> Layer | None:
     """The layer that makes one term of a sum and nothing else, so that it can skip the offset."""
     for blob in total.inputs:
         layer = graph.producer(blob)
-        if _emits(layer) and not activation_of(layer) and len(graph.consumers(blob)) == 1:
+        if _emits(layer) and not layer.activation and len(graph.consumers(blob)) == 1:
             return layer
     return None

@@ -1,17 +1,33 @@
-"""How large int8 weights may be before stock ncnn's int32 sums overflow."""
+"""The sizes up to which stock ncnn's int8 arithmetic is right."""
 
+from ..layer import FP16_MAX, Layer
 from ..layers.convolution import Convolution
 from ..layers.primitives import INT8_MAX
-from ..layers.weighted import Quantizable
 
+# Phones hold the input scale in fp16.
+MAX_INPUT_SCALE = FP16_MAX
 # ncnn's int8 Winograd F(4,3) carries 576 times each sum in int32. A filter whose magnitudes add up
 # to no more than this cannot overflow on any input.
 WINOGRAD_SUM_LIMIT = (2**31 - 1) // (576 * INT8_MAX)
+# Upstream's tools keep to six bits for the same reason.
+WINOGRAD_WEIGHT_MAX = 31
+# The channels that ncnn packs together in int8, and in fp16.
+PACK = 8
 
 
-def sum_limit(layer: Quantizable) -> int:
+def may_use_winograd(layer: Layer) -> bool:
+    """A grouped convolution runs as several plain ones, so it can too."""
+    return isinstance(layer, Convolution) and (
+        (layer.kernel, layer.stride, layer.dilation) == ((3, 3), (1, 1), (1, 1))
+    )
+
+
+def sum_limit(layer: Layer) -> int:
     """The most that the magnitudes of one filter's int8 weights may add up to."""
-    # A grouped convolution runs as several plain ones, so it can use Winograd too.
-    if isinstance(layer, Convolution) and (layer.kernel, layer.stride) == ((3, 3), (1, 1)):
-        return WINOGRAD_SUM_LIMIT if layer.dilation == (1, 1) else (2**31 - 1) // INT8_MAX
-    return (2**31 - 1) // INT8_MAX
+    return WINOGRAD_SUM_LIMIT if may_use_winograd(layer) else (2**31 - 1) // INT8_MAX
+
+
+def upstream_weight_limit(layer: Layer) -> int:
+    """The largest integer that upstream gives this layer's weights. It overlooks grouped ones."""
+    narrow = may_use_winograd(layer) and type(layer) is Convolution
+    return WINOGRAD_WEIGHT_MAX if narrow else INT8_MAX

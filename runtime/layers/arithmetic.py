@@ -1,14 +1,14 @@
 """Arithmetic between blobs, and between a blob and per-channel weights."""
 
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 from functools import reduce
 from typing import Any
 
 import numpy as np
 
-from ..layer import Array, Float, Floats, Int, Layer, Shape, Weight, register
+from ..layer import Array, Float, Floats, Int, Layer, PartialShape, Passes, Shape, Weight, register
 from .activations import leaky_relu, sigmoid
 from .axes import (
     UNSET,
@@ -62,6 +62,7 @@ def aligned_shape(shape: Shape, other: Shape) -> Shape:
 @register
 class BinaryOp(Layer):
     input_count = (1, 2)
+    keeps_rank = True
 
     op_type = Int(0)
     with_scalar = Int(1)
@@ -93,6 +94,18 @@ class BinaryOp(Layer):
             raise self.error(f"its inputs {a.shape} and {b.shape} do not broadcast")
         return a.reshape(left), b.reshape(right)
 
+    @property
+    def passes(self) -> Passes:
+        if self.op_type == Binary.ADD and not self.with_scalar:
+            return Passes.SUM
+        return Passes.PRODUCT if self.op_type == Binary.MUL else Passes.NOTHING
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        if self.with_scalar or not all(inputs):
+            return inputs[0] if all(inputs) else ()
+        # A size above 1 on the longer side cannot grow. The other may be lined up either way.
+        return tuple(size if size != 1 else None for size in max(inputs, key=len))
+
 
 @register
 class Eltwise(Layer):
@@ -100,6 +113,7 @@ class Eltwise(Layer):
 
     input_count = (2, None)
     traced = True
+    keeps_shape = True
 
     op_type = Int(0)
     coeffs = Floats(1)
@@ -119,6 +133,10 @@ class Eltwise(Layer):
             terms = [x if k == 1 else x * k for x, k in zip(terms, self.coeffs, strict=False)]
         return reduce(_BINARY[(Binary.MUL, Binary.ADD, Binary.MAX)[self.op_type]], terms)
 
+    @property
+    def passes(self) -> Passes:
+        return Passes.SUM if self.op_type == self.SUM and not self.coeffs else Passes.NOTHING
+
 
 @register
 class Scale(Layer):
@@ -126,6 +144,7 @@ class Scale(Layer):
 
     input_count = (1, 2)
     traced = True
+    keeps_shape = True
 
     scale_data_size = Int(0)
     bias_term = Int(1)
@@ -147,10 +166,15 @@ class Scale(Layer):
         y = x * along_channels(self, scale, x)
         return y + along_channels(self, self.weights["bias"], x) if self.bias_term else y
 
+    @property
+    def output_terms(self) -> tuple[str, str] | None:
+        return ("scale", "bias") if self.weights else None
+
 
 @register
 class Bias(Layer):
     traced = True
+    keeps_shape = True
 
     bias_data_size = Int(0)
 
@@ -165,6 +189,8 @@ class Bias(Layer):
 @register
 class PReLU(Layer):
     traced = True
+    passes = Passes.GAIN
+    keeps_shape = True
 
     num_slope = Int(0)
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..layer import Array, Float, Int, Layer, Weight, register
+from ..layer import Array, Float, Int, Layer, PartialShape, Shape, Weight, register
 from .blocks import BlockQuantizable
 from .products import ROWS, WHOLE, Matrix, SelfScaling, product
 
@@ -60,6 +60,8 @@ class Attention(SelfScaling):
 @register
 class MultiHeadAttention(Attention, BlockQuantizable):
     """Weights: `q_weight`, `q_bias`, and the same for `k`, `v` and `out`."""
+
+    input_rank = 2
 
     embed_dim = Int(0)
     num_heads = Int(1, 1)
@@ -134,6 +136,14 @@ class MultiHeadAttention(Attention, BlockQuantizable):
         y = self._project(mixed, self.matrices()[-1])
         return [y, k, v] if self.kv_cache else [y]
 
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        return () if self.kv_cache else (None, self.qdim)
+
+    def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
+        queries, keys = output[0], math.prod(inputs[min(1, self.source_count - 1)][:-1])
+        projections = 2 * queries * self.qdim + keys * (self.kdim + self.vdim)
+        return (projections + 2 * queries * keys) * self.embed_dim
+
 
 def _bias_name(matrix: Matrix) -> str:
     return matrix.name.replace("weight", "bias")
@@ -162,6 +172,10 @@ class SDPA(Attention):
             raise self.error(f"its queries {q.shape} do not fit its keys {k.shape}")
         y = self.attend(q, k, v, inputs, self.scale or 1 / math.sqrt(q.shape[2]))
         return [y, k, v] if self.kv_cache else [y]
+
+    def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
+        keys = inputs[1][-2] + (inputs[-1][-2] if self.kv_cache and len(inputs[-1]) > 1 else 0)
+        return (math.prod(inputs[0]) + math.prod(output)) * keys
 
 
 @register

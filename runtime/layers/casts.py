@@ -46,6 +46,9 @@ class Quantize(Rescaling):
     def forward(self, *inputs: Array) -> Array:
         return quantize(inputs[0], self.spread("scale", inputs[0]))
 
+    def gives_int8(self, takes_int8: bool) -> bool:
+        return True
+
 
 @register
 class Dequantize(Rescaling):
@@ -57,6 +60,9 @@ class Dequantize(Rescaling):
 
     def forward(self, *inputs: Array) -> Array:
         return self.dequantized(inputs[0], "scale")
+
+    def gives_int8(self, takes_int8: bool) -> bool:
+        return False
 
 
 @register
@@ -83,6 +89,9 @@ class Requantize(Rescaling):
         formula, count = FUSED[self.activation_type]
         y = formula(self.dequantized(inputs[0], "scale_in"), *self.activation_params[:count])
         return quantize(y, self.spread("scale_out", y))
+
+    def gives_int8(self, takes_int8: bool) -> bool:
+        return True
 
 
 class NumberType(IntEnum):

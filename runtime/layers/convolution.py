@@ -1,8 +1,10 @@
 """Convolution, ConvolutionDepthWise and InnerProduct, in float and in int8."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from ..layer import Array, Float, Int, Shape, register
+from ..layer import Array, Float, Int, PartialShape, Shape, register
 from .geometry import PlaneWindow, resolve_pads
 from .primitives import convolve, matmul
 from .weighted import REQUANTIZE, Quantizable
@@ -11,6 +13,7 @@ from .weighted import REQUANTIZE, Quantizable
 @register
 class Convolution(PlaneWindow, Quantizable):
     input_count = (1, 3)
+    input_rank = 3
 
     pad_value = Float(18)
     dynamic_weight = Int(19)
@@ -51,9 +54,29 @@ class Convolution(PlaneWindow, Quantizable):
         x = self.pad(x, weight.shape[2:])
         return self.output_stage(convolve(x, weight, self.stride, self.dilation, self.groups), bias)
 
+    @property
+    def is_padded(self) -> bool:
+        pads = [pad for pair in self.pads for pad in pair]
+        return max(pads) > 0 or (min(pads) < 0 and self.kernel != (1, 1))
+
+    @property
+    def is_pointwise(self) -> bool:
+        """Whether ncnn runs it as an InnerProduct when it gets a vector."""
+        return self.has_stored_weight and self.kernel == (1, 1)
+
+    def channel_axis(self, shape: Shape) -> int | None:
+        return 0 if self.has_stored_weight and len(shape) != 2 else None
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        if self.is_pointwise and len(x := inputs[0]) < 2:
+            return (self.num_output,) if x and x[0] in (None, self.num_input) else ()
+        return super().partial_shape(inputs)
+
 
 @register
 class ConvolutionDepthWise(Convolution):
+    usual_scale_term = 1
+
     group = Int(7, 1)
 
     @property
@@ -68,6 +91,17 @@ class ConvolutionDepthWise(Convolution):
         super().check()
         if self.int8_scale_term not in (0, 1, 2, REQUANTIZE + 1, REQUANTIZE + 2):
             raise self.error(f"unknown int8_scale_term {self.int8_scale_term}")
+
+    @property
+    def is_depthwise(self) -> bool:
+        return self.group == self.num_output == self.num_input
+
+    @property
+    def is_pointwise(self) -> bool:
+        return False
+
+    def scale_groups(self) -> Array:
+        return self.weights["weight"].reshape(self.group, -1)
 
 
 @register
@@ -86,3 +120,12 @@ class InnerProduct(Quantizable):
                 raise self.error(f"it takes {self.num_input} values, but its input is {x.shape}")
             x = x.reshape(-1)
         return self.output_stage(matmul(x, weight.T), self.weights.get("bias"), x.ndim - 1)
+
+    def channel_axis(self, shape: Shape) -> int | None:
+        """It maps each row of a matrix whose width fits, and flattens anything else."""
+        return 1 if len(shape) == 2 and shape[1] == self.num_input else 0
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        if len(x := inputs[0]) == 2 and x[1] == self.num_input:
+            return (x[0], self.num_output)
+        return () if len(x) in (0, 2) else (self.num_output,)

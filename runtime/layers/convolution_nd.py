@@ -13,6 +13,8 @@ from .weighted import Weighted, per_channel
 class _Window(Weighted):
     """The window along the width. Its properties list the axes outermost first."""
 
+    input_rank = 2
+
     axis_letters = "w"
 
     kernel_w = Int(1)
@@ -42,6 +44,8 @@ class _Window(Weighted):
 
 
 class _Volume(_Window):
+    input_rank = 4
+
     axis_letters = "dhw"
 
     kernel_h = Int(11, follows="kernel_w")

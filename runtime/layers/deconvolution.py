@@ -1,5 +1,8 @@
 """Transposed convolutions."""
 
+import math
+from collections.abc import Sequence
+
 import numpy as np
 
 from ..layer import Array, Int, Shape, register
@@ -93,9 +96,16 @@ class Transposed(Weighted):
         y = self.cut_border(convolve_transposed(x, weight, self.stride, self.dilation, self.groups))
         return self.activate(y if bias is None else y + per_channel(bias, y.ndim))
 
+    def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
+        if not self.has_stored_weight:
+            return math.prod(inputs[0]) * math.prod(inputs[1][1:])
+        return math.prod(inputs[0]) * self.weight_data_size // self.num_input
+
 
 @register
 class Deconvolution(PlaneWindow, Transposed):
+    input_rank = 3
+
     output_pad_right = Int(18)
     output_pad_bottom = Int(19, follows="output_pad_right")
     output_w = Int(20)
@@ -117,6 +127,9 @@ class Deconvolution(PlaneWindow, Transposed):
     @property
     def has_stored_weight(self) -> bool:
         return not self.dynamic_weight
+
+    def channel_axis(self, shape: Shape) -> int | None:
+        return 0 if self.has_stored_weight and len(shape) != 2 else None
 
 
 @register

@@ -6,7 +6,7 @@ from enum import IntEnum
 
 import numpy as np
 
-from ..layer import FLOAT_MAX, Array, Float, Int, Layer, register
+from ..layer import FLOAT_MAX, Array, Float, Int, Layer, Passes, register
 from . import activations
 from .axes import require_choice
 
@@ -40,6 +40,7 @@ class Elementwise(Layer):
     """A layer whose output at each position depends only on its one input there."""
 
     traced = True
+    keeps_shape = True
 
     def apply(self, x: Array) -> Array:
         raise NotImplementedError
@@ -63,14 +64,27 @@ class ReLU(Elementwise):
     def apply_int8(self, x: Array) -> Array:
         return super().apply_int8(x) if self.slope else np.maximum(x, 0)
 
+    @property
+    def passes(self) -> Passes:
+        return Passes.GAIN if self.slope else Passes.GAIN | Passes.SHIFT
+
+    def shifted(self, gain: float, offset: float) -> Layer:
+        return Clip(self.name, self.inputs, self.outputs, min=0).shifted(gain, offset)
+
 
 @register
 class Clip(Elementwise):
+    passes = Passes.SHIFT
+
     min = Float(0, -FLOAT_MAX)
     max = Float(1, FLOAT_MAX)
 
     def apply(self, x: Array) -> Array:
         return activations.clip(x, self.min, self.max)
+
+    def shifted(self, gain: float, offset: float) -> Layer:
+        low, high = activations.shifted_bounds((self.min, self.max), gain, offset)
+        return Clip(self.name, self.inputs, self.outputs, min=low, max=high)
 
 
 @register
@@ -207,6 +221,8 @@ class Threshold(Elementwise):
 
 @register
 class Dropout(Elementwise):
+    passes = Passes.GAIN
+
     scale = Float(0, 1.0)
 
     def apply(self, x: Array) -> Array:

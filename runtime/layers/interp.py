@@ -1,11 +1,12 @@
 """Resizing a blob's height and width."""
 
 import operator
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 
-from ..layer import Array, Float, Int, Layer, Text, register
+from ..layer import Array, Float, Int, Layer, PartialShape, Passes, Text, register
 from .axes import as_image, named_sizes, require_choice, require_inputs, require_size
 from .expression import check_expression, evaluate_expression, inputs_read
 
@@ -32,6 +33,7 @@ class Interp(Layer):
 
     input_count = (1, None)
     traced = True
+    passes = Passes.GAIN | Passes.SHIFT
 
     resize_type = Int(0)
     height_scale = Float(1, 1.0)
@@ -108,3 +110,6 @@ class Interp(Layer):
             for offset, weights in taps.items()
         ]
         return reduce(operator.add, terms)
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        return (inputs[0][0], None, None) if all(inputs) and len(inputs[0]) != 2 else ()

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..layer import Array, Int, Ints, Layer, Weight, register
+from ..layer import Array, Int, Ints, Layer, PartialShape, Passes, Weight, register
 from .axes import (
     MAX_RANK,
     UNSET,
@@ -22,6 +22,7 @@ from .axes import (
 class Concat(Layer):
     input_count = (1, None)
     traced = True
+    keeps_rank = True
 
     axis = Int(0)
 
@@ -37,6 +38,16 @@ class Concat(Layer):
                 raise self.error("it cannot join an int8 blob and a float one")
         return np.concatenate(inputs, axis=axis)
 
+    @property
+    def passes(self) -> Passes:
+        return Passes.SHIFT | Passes.MOVED_GAIN if self.axis in (0, -3) else Passes.SHIFT
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        shape = super().partial_shape(inputs)
+        if shape and self.axis % len(shape) == 0 and all(x[0] for x in inputs):
+            return (sum(x[0] or 0 for x in inputs), *shape[1:])
+        return shape
+
 
 @register
 class Slice(Layer):
@@ -44,6 +55,8 @@ class Slice(Layer):
 
     output_count = (1, None)
     traced = True
+    passes = Passes.MOVED_GAIN | Passes.SHIFT
+    keeps_rank = True
 
     slices = Ints(0)
     axis = Int(1)
@@ -129,6 +142,9 @@ class MemoryData(Layer):
         layout = self.weight_layout()
         return self.weights["data"].reshape(layout[0].shape) if layout else np.zeros(1, np.float32)
 
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        return self.forward().shape
+
 
 @register
 class Noop(Layer):
@@ -143,6 +159,7 @@ class Noop(Layer):
 @register
 class DeepCopy(Layer):
     traced = True
+    keeps_shape = True
 
     def forward(self, *inputs: Array) -> Array:
         return inputs[0]

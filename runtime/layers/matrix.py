@@ -1,11 +1,14 @@
 """Matrix products: Gemm, MatMul and Einsum."""
 
+import itertools
 import math
 import re
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
-from ..layer import Array, Float, Int, Ints, Layer, Shape, Weight, register
+from ..layer import Array, Float, Int, Ints, Layer, PartialShape, Shape, Weight, register
 from .blocks import BlockQuantizable
 from .primitives import matmul
 from .products import ROWS, WHOLE, Matrix, Operand, product
@@ -19,6 +22,7 @@ class Gemm(BlockQuantizable):
     """alpha * (A @ B + beta * C). Each of `A`, `B` and `C` is a weight or the next input."""
 
     input_count = (1, 3)
+    input_rank = 2
 
     alpha = Float(0, 1.0)
     beta = Float(1, 1.0)
@@ -98,6 +102,27 @@ class Gemm(BlockQuantizable):
         y = y.T if self.output_transpose else y
         return np.expand_dims(y, 1) if self.output_N1M else y
 
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        return (None,) * (3 if self.output_N1M else 2)
+
+    def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
+        if self.constantA or self.constantB:
+            return math.prod(output) * self.constantK
+        return math.prod(output) * inputs[0][0 if self.transA else -1]
+
+    def weight_scales(self) -> list[Array]:
+        """A table has no rows for it."""
+        return []
+
+    def to_int8(self, scales: Sequence[Array], input_scale: float | None = None) -> Self:
+        # The summed axis of each constant goes last, as in upstream's converter.
+        layer = self.copy()
+        if layer.constantA and layer.transA:
+            layer.weights["A"], layer.transA = np.ascontiguousarray(layer.weights["A"].T), 0
+        if layer.constantB and not layer.transB:
+            layer.weights["B"], layer.transB = np.ascontiguousarray(layer.weights["B"].T), 1
+        return layer.quantized(layer.peak_scales())
+
 
 @register
 class MatMul(Layer):
@@ -112,6 +137,9 @@ class MatMul(Layer):
             return matmul(a, b.reshape(-1, 1)).reshape(a.shape[:-1] or (1,))
         b = b.swapaxes(-1, -2) if self.transB else b
         return matmul(a.reshape(1, -1), b).squeeze(-2) if a.ndim == 1 else matmul(a, b)
+
+    def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
+        return math.prod(output) * inputs[0][-1]
 
 
 # An array with a letter for each of its axes.
@@ -186,3 +214,7 @@ class Einsum(Layer):
             result = _contract(result, term, output + "".join(subscripts[index + 2 :]), sizes)
         y = _arranged(result, output)
         return y if output else y.reshape(1)
+
+    def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
+        sizes = dict(zip("".join(self._subscripts()[0]), itertools.chain(*inputs), strict=True))
+        return math.prod(sizes.values()) if len(inputs) > 1 else 0

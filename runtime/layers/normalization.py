@@ -36,6 +36,8 @@ def _axes_from(first: int, x: Array) -> Shape:
 @register
 class BatchNorm(Layer):
     traced = True
+    output_terms = ("slope", "bias")
+    keeps_shape = True
 
     channels = Int(0)
     eps = Float(1)
@@ -60,6 +62,7 @@ class _ChannelNorm(Layer):
     """A norm that may end with a `gamma` and a `beta` per channel."""
 
     traced = True
+    keeps_shape = True
 
     channels: Int
     affine: Int
@@ -72,6 +75,10 @@ class _ChannelNorm(Layer):
             return x
         gamma, beta = (along_channels(self, self.weights[name], x) for name in ("gamma", "beta"))
         return x * gamma + beta
+
+    @property
+    def output_terms(self) -> tuple[str, str] | None:
+        return ("gamma", "beta") if self.affine else None
 
 
 @register
@@ -113,6 +120,7 @@ class _InnerNorm(Layer):
     """A norm over the innermost axes that together hold `affine_size` values."""
 
     traced = True
+    keeps_shape = True
 
     affine_size = Int(0)
     eps = Float(1, 0.001)

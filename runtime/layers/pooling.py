@@ -1,11 +1,12 @@
 """Maximum and average pooling over one, two or three axes."""
 
 import math
+from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
 
-from ..layer import FLOAT_MAX, Array, Int, Layer, Shape, register
+from ..layer import FLOAT_MAX, Array, Int, Layer, PartialShape, Passes, Shape, register
 from .axes import UNSET, as_image, require_choice, require_positive, require_size, with_channels
 from .geometry import SAME_LOWER, SAME_UPPER, Pads, same_pads
 from .primitives import pool, window_counts
@@ -142,11 +143,15 @@ class _Pooling(Layer):
 
 @register
 class Pooling1D(_Pooling):
+    input_rank = 2
+
     pass
 
 
 @register
 class Pooling(_Pooling):
+    input_rank = 3
+
     kernel_h = Int(11, follows="kernel_w")
     stride_h = Int(12, follows="stride_w")
     pad_top = Int(13, follows="pad_left")
@@ -162,10 +167,24 @@ class Pooling(_Pooling):
     def at_full_rank(self, x: Array) -> Array:
         return as_image(self, x)
 
+    @property
+    def passes(self) -> Passes:
+        # An average may count its border, which is zero.
+        borderless = self.pad_mode == self.VALID and not any(map(any, self.pads))
+        whole = self.global_pooling or self.adaptive_pooling
+        if self.pooling_type == self.MAX or whole or borderless:
+            return Passes.GAIN | Passes.SHIFT
+        return Passes.GAIN
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        channels = inputs[0][0] if len(inputs[0]) == 3 else None
+        return (channels,) if self.global_pooling else (channels, None, None)
+
 
 @register
 class Pooling3D(_Pooling):
     traced = False
+    input_rank = 4
 
     kernel_h = Int(11, follows="kernel_w")
     kernel_d = Int(21, follows="kernel_w")

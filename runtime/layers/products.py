@@ -4,7 +4,8 @@ These layers need no calibration. Their weights carry stored scales, and each bl
 that maps its own peak to 127.
 """
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -67,6 +68,7 @@ class SelfScaling(Layer):
     """A layer whose int8 form is made from its weights alone."""
 
     traced = True
+    has_int8_form = True
 
     # Recurrent layers have it under another key.
     int8_scale_term = Int(18)
@@ -96,3 +98,32 @@ class SelfScaling(Layer):
             return Operand(x)
         scales = peak_scales(x, axes)
         return Operand(quantize(x, scales), scales)
+
+    def peak_scales(self) -> list[Array]:
+        """For each matrix, shaped to broadcast against it."""
+        if self.int8_scale_term:
+            raise self.error("it is already quantized")
+        self.check_finite()
+        return [peak_scales(self.weights[matrix.name], matrix.axes) for matrix in self.matrices()]
+
+    def weight_scales(self) -> list[Array]:
+        return [scales.ravel() for scales in self.peak_scales()]
+
+    def to_int8(self, scales: Sequence[Array], input_scale: float | None = None) -> Self:
+        """A scale that is zero or not finite gives way to the one that the weights call for."""
+        own = self.peak_scales()
+        lengths, given = [row.size for row in own], [np.size(row) for row in scales]
+        if given != lengths:
+            raise self.error(f"it needs rows of {lengths} weight scales, not {given}")
+        rows = [np.float32(row).reshape(x.shape) for row, x in zip(scales, own, strict=True)]
+        return self.quantized(
+            [np.where(np.isfinite(a) & (a > 0), a, b) for a, b in zip(rows, own, strict=True)]
+        )
+
+    def quantized(self, scales: Sequence[Array]) -> Self:
+        layer = self.copy()
+        for matrix, scale in zip(self.matrices(), scales, strict=True):
+            layer.weights[matrix.name] = quantize(self.weights[matrix.name], scale)
+            layer.weights[matrix.scales.name] = scale
+        layer.int8_scale_term = 2
+        return layer

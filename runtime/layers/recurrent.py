@@ -1,5 +1,6 @@
 """Layers for sequences: RNN, LSTM, GRU and Embed."""
 
+import math
 from collections.abc import Sequence
 from typing import ClassVar
 
@@ -23,6 +24,7 @@ class Recurrent(SelfScaling):
 
     input_count = (1, 2)
     output_count = (1, 2)
+    input_rank = 2
     gate_count: ClassVar[int]
     bias_count: ClassVar[int]
 
@@ -108,6 +110,9 @@ class Recurrent(SelfScaling):
         joined = [np.concatenate(parts) for parts in last[: len(self.outputs) - 1]]
         return [np.concatenate(sequences, axis=1), *joined]
 
+    def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
+        return output[0] * sum(math.prod(matrix.shape) for matrix in self.matrices())
+
 
 @register
 class RNN(Recurrent):
@@ -162,6 +167,7 @@ class Embed(SelfScaling):
     """Looks up a row of `weight` for each index. Indices out of range are clamped."""
 
     traced = False
+    input_rank = 1
 
     num_output = Int(0)
     input_dim = Int(1)

@@ -1,11 +1,11 @@
 """Layers that combine the values along whole axes."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from enum import IntEnum
 
 import numpy as np
 
-from ..layer import Array, Float, Int, Ints, Layer, register
+from ..layer import Array, Float, Int, Ints, Layer, PartialShape, Passes, register
 from .axes import positive_axis, require_axes, require_choice, require_positive
 
 _TOO_OLD = "its axes are in a form that ncnn no longer loads (fixbug0 is 0): convert it again"
@@ -68,10 +68,29 @@ class Reduction(Layer):
             y = y.reshape([size for axis, size in enumerate(x.shape) if axis not in axes] or [1])
         return y if self.coeff == 1 else y * self.coeff
 
+    @property
+    def passes(self) -> Passes:
+        is_mean = self.operation == Reduce.MEAN and self.coeff == 1 and not self.reduce_all
+        is_spatial = set(self.axes) <= {1, 2, 3, -1, -2}
+        return Passes.GAIN | Passes.SHIFT if is_mean and is_spatial else Passes.NOTHING
+
+    def reduced_axes(self, rank: int) -> set[int]:
+        everything = self.reduce_all or rank == 1
+        return set(range(rank)) if everything else {axis % rank for axis in self.axes}
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        if not (x := inputs[0]):
+            return ()
+        axes = self.reduced_axes(len(x))
+        if self.keepdims:
+            return tuple(1 if axis in axes else size for axis, size in enumerate(x))
+        return tuple(size for axis, size in enumerate(x) if axis not in axes) or (1,)
+
 
 @register
 class Softmax(Layer):
     traced = True
+    keeps_shape = True
 
     axis = Int(0)
     fixbug0 = Int(1)

@@ -4,7 +4,19 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..layer import Array, Float, Int, Ints, Layer, Shape, Text, Weight, register
+from ..layer import (
+    Array,
+    Float,
+    Int,
+    Ints,
+    Layer,
+    PartialShape,
+    Passes,
+    Shape,
+    Text,
+    Weight,
+    register,
+)
 from .axes import (
     AXIS_LETTERS,
     UNSET,
@@ -27,6 +39,7 @@ class Padding(Layer):
     CONSTANT, REPLICATE, REFLECT = range(3)
 
     traced = True
+    keeps_rank = True
 
     top = Int(0)
     bottom = Int(1)
@@ -77,6 +90,27 @@ class Padding(Layer):
                 x = np.take(x, np.clip(sources, 0, size - 1), axis=axis)
         return x
 
+    @property
+    def passes(self) -> Passes:
+        if self.per_channel_pad_data_size:
+            return Passes.NOTHING if self.type == self.CONSTANT else Passes.GAIN
+        return (
+            Passes.SHIFT
+            if self.type == self.CONSTANT and self.value
+            else Passes.GAIN | Passes.SHIFT
+        )
+
+    def shifted(self, gain: float, offset: float) -> Layer:
+        layer = self.copy()
+        if self.type == self.CONSTANT:
+            layer.value = self.value * gain + offset
+        return layer
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        if len(inputs[0]) == 3 and not self.front and not self.behind:
+            return (inputs[0][0], None, None)
+        return super().partial_shape(inputs)
+
 
 class _Region(Layer):
     """A box within the first input, placed by offsets or, as in NumPy, by `starts` and `axes`."""
@@ -125,6 +159,8 @@ class Crop(_Region):
 
     input_count = (1, None)
     traced = True
+    passes = Passes.MOVED_GAIN | Passes.SHIFT
+    keeps_rank = True
 
     outw = Int(3)
     outh = Int(4)

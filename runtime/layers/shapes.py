@@ -2,10 +2,11 @@
 
 import itertools
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..layer import Array, Int, Ints, Layer, Shape, Text, register
+from ..layer import Array, Int, Ints, Layer, PartialShape, Passes, Shape, Text, register
 from .axes import (
     AXIS_LETTERS,
     MAX_RANK,
@@ -33,6 +34,7 @@ class Reshape(Layer):
 
     input_count = (1, None)
     traced = True
+    passes = Passes.VALUES | Passes.SHIFT
 
     w = Int(0, UNSET)
     h = Int(1, UNSET)
@@ -80,18 +82,28 @@ class Reshape(Layer):
             sizes.insert(positive_axis(self, self.input_batch_axis, (1, *shape)), 1)
         return sizes
 
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        if self.shape_expr or self.output_batch_axis != NO_BATCH_AXIS:
+            return ()
+        return tuple(size if size > 0 else None for size in self.stated_shape)
+
 
 @register
 class Flatten(Layer):
     traced = True
+    passes = Passes.VALUES | Passes.SHIFT
 
     def forward(self, *inputs: Array) -> Array:
         return inputs[0].reshape(-1)
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        return inputs[0] if len(inputs[0]) == 1 else (None,)
 
 
 @register
 class Squeeze(Layer):
     traced = True
+    passes = Passes.VALUES | Passes.SHIFT
 
     squeeze_w = Int(0)
     squeeze_h = Int(1)
@@ -118,6 +130,7 @@ class Squeeze(Layer):
 @register
 class ExpandDims(Layer):
     traced = True
+    passes = Passes.VALUES | Passes.SHIFT
 
     axes = Ints(3)
 
@@ -134,6 +147,8 @@ class ExpandDims(Layer):
 @register
 class Permute(Layer):
     traced = True
+    passes = Passes.VALUES | Passes.SHIFT
+    keeps_rank = True
 
     order_type = Int(0)
 

@@ -2,13 +2,15 @@
 
 import numpy as np
 
-from ..layer import Array, Int, Layer, register
+from ..layer import Array, Int, Layer, Passes, register
 from .axes import as_image, require_choice, require_positive, with_channels
 
 
 @register
 class ShuffleChannel(Layer):
     traced = True
+    passes = Passes.MOVED_GAIN | Passes.SHIFT
+    keeps_shape = True
 
     group = Int(0, 1)
     reverse = Int(1)
@@ -29,6 +31,7 @@ class PixelShuffle(Layer):
     """In `mode` 0 the pixels of a block come from neighbouring channels, as in PyTorch."""
 
     traced = True
+    passes = Passes.SHIFT
 
     upscale_factor = Int(0, 1)
     mode = Int(1)
@@ -54,6 +57,7 @@ class Reorg(Layer):
     """The inverse of PixelShuffle. Rows and columns that fill no block are dropped."""
 
     traced = True
+    passes = Passes.SHIFT
 
     stride = Int(0, 1)
     mode = Int(1)

@@ -1,15 +1,19 @@
 """What convolutions and inner products share: bias, fused activation and int8 arithmetic."""
 
 import math
+from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
-from ..layer import Array, Floats, Int, Layer, Shape, Weight
+from ..layer import Array, Floats, Int, Layer, PartialShape, Shape, Weight
 from .activations import FUSED
-from .primitives import multiply_add, quantize
+from .primitives import INT8_MAX, multiply_add, quantize
 
 # Added to `int8_scale_term` when the layer hands int8 to the next one.
 REQUANTIZE = 100
+# Times any input scale, this is still a finite float32.
+MAX_WEIGHT_SCALE = 1e33
 
 
 def per_channel(values: Array, rank: int) -> Array:
@@ -49,6 +53,11 @@ class Weighted(Layer):
         """False where the weight arrives as a second input."""
         return True
 
+    @property
+    def is_padded(self) -> bool:
+        """Whether some of its windows reach into a border."""
+        return False
+
     def check(self) -> None:
         if self.activation_type not in FUSED:
             raise self.error(f"unknown activation_type {self.activation_type}")
@@ -74,6 +83,26 @@ class Weighted(Layer):
         formula, count = FUSED[self.activation_type]
         return formula(x, *self.activation_params[:count])
 
+    @property
+    def activation(self) -> int:
+        return self.activation_type
+
+    @property
+    def output_terms(self) -> tuple[str, str] | None:
+        return ("weight", "bias") if self.has_stored_weight else None
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        return (self.num_output, *[None] * len(self.kernel)) if self.has_stored_weight else ()
+
+    def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
+        filters = self.weight_shape if self.has_stored_weight else inputs[1]
+        return math.prod(output) * math.prod(filters[1:])
+
+    def filters(self, channels: int) -> Array:
+        """The weights as (groups, filters, channels, taps), the middle two counted per group."""
+        shape = (self.groups, self.num_output // self.groups, channels // self.groups, -1)
+        return self.weights["weight"].reshape(shape)
+
 
 class Quantizable(Weighted):
     """A weighted layer with an int8 form.
@@ -82,6 +111,10 @@ class Quantizable(Weighted):
     """
 
     traced = True
+    # The `int8_scale_term` for a scale for each of `scale_groups`.
+    usual_scale_term = 2
+    has_int8_form = True
+    needs_calibration = True
 
     int8_scale_term = Int(8)
 
@@ -130,3 +163,34 @@ class Quantizable(Weighted):
         sums = sums.astype(np.float32)
         y = self.activate(sums * step if bias is None else multiply_add(sums, step, bias))
         return quantize(y, self.weights["output_scale"][0]) if self.requantizes else y
+
+    @property
+    def is_int8(self) -> bool:
+        return self.int8_scale_term != 0
+
+    def scale_groups(self) -> Array:
+        """The weights, with one row for each scale of the int8 form."""
+        return self.weights["weight"].reshape(self.num_output, -1)
+
+    def weight_scales(self, limit: float = INT8_MAX) -> list[Array]:
+        self.check_finite()
+        groups = self.scale_groups()
+        peaks = np.maximum(groups.max(axis=1), -groups.min(axis=1)).astype(np.float64)
+        # Any scale suits an all-zero filter.
+        scales = np.divide(limit, peaks, np.ones_like(peaks), where=peaks > 0)
+        return [np.minimum(scales, MAX_WEIGHT_SCALE).astype(np.float32)]
+
+    def to_int8(self, scales: Sequence[Array], input_scale: float | None = None) -> Self:
+        self.check_finite()
+        layer, weight = self.copy(), self.weights["weight"]
+        layer.int8_scale_term = self.usual_scale_term
+        count = layer.weight_scale_count
+        if np.shape(scales[0]) != (count,) or input_scale is None:
+            raise self.error(f"it needs an input scale and {count} weight scales")
+        layer.weights["weight_scales"] = np.asarray(scales[0], np.float32)
+        layer.weights["input_scale"] = np.array([input_scale], np.float32)
+        layer.weights["weight"] = quantize(weight, per_channel(layer.filter_scales(), weight.ndim))
+        return layer
+
+    def gives_int8(self, takes_int8: bool) -> bool:
+        return self.requantizes

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from ..errors import DataError
-from ..layer import Array, Int, Layer, Shape, register
+from ..layer import Array, Int, Layer, Passes, Shape, register
 
 
 @register
@@ -31,6 +31,8 @@ class Input(Layer):
 class Split(Layer):
     output_count = (1, None)
     traced = True
+    passes = Passes.VALUES | Passes.GAIN | Passes.SHIFT
+    keeps_shape = True
 
     def forward(self, *inputs: Array) -> Sequence[Array]:
         return [inputs[0]] * len(self.outputs)

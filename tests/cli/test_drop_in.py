@@ -9,7 +9,6 @@ import pytest
 
 from ncnnq.cli.dropin import ncnn2int8, ncnn2table
 from ncnnq.quant import calibrate
-from ncnnq.quant.plan.decisions import is_int8
 from ncnnq.quant.plan.table import format_table
 from ncnnq.runtime import load_graph, write_ncnn
 from ncnnq.runtime.layer import LAYER_TYPES
@@ -17,7 +16,7 @@ from ncnnq.runtime.layers.matrix import Gemm
 from ncnnq.runtime.layers.recurrent import LSTM, Embed
 from ncnnq.runtime.preprocess import Preprocessing
 from support.graphs import graph_of
-from support.pipeline import arrays, conv, invoke, save_pictures, small_model, sqnr
+from support.pipeline import arrays, conv, invoke, keeping_float, save_pictures, small_model, sqnr
 from support.wheel import extract, load_wheel
 
 SETTINGS = Preprocessing((16, 12, 3), (104, 117, 123), (0.5, 0.25, 0.125), "BGR")
@@ -79,7 +78,7 @@ def test_the_converter_says_why_layers_stay_float():
     assert int8("m.param m.bin q.param q.bin m.table --keep-float Inner*").stdout.startswith(
         "int8: 2 of 4 layers (1 ConvolutionDepthWise, 1 Convolution); 1 of them hand int8 "
         "straight to the next\nfloat: first: the table has no row first_param_0\n"
-        "float: fc: --keep-float\n"
+        "float: fc: kept float on request\n"
     )
 
 
@@ -111,12 +110,12 @@ def test_sequence_layers_need_no_list():
 
     def int8_names(options):
         assert int8(f"m.param m.bin q.param q.bin {options}").exit_code == 0
-        return [x.name for x in load_graph("q.param") if is_int8(x)]
+        return [x.name for x in load_graph("q.param") if x.is_int8]
 
     assert int8_names("m.table") == ["embed", "lstm", "gemm"]
     assert int8_names("m.table --keep-float LSTM --keep-float GRU") == ["embed", "gemm"]
     assert int8_names("") == ["gemm"]
-    plan = calibrate(graph).keeping_float(["gemm"], "too noisy")
+    plan = keeping_float(calibrate(graph), ["gemm"], "too noisy")
     Path("m.table").write_text(format_table(graph, plan))
     assert int8_names("m.table") == ["embed", "lstm"]
 
@@ -140,7 +139,7 @@ def test_sequence_layers_need_no_list():
         (table, "m.param m.bin list.txt m.table norm=[0,5,0,5,0,5]", "norm"),
         (table, "m.param m.bin list.txt m.table mean=[1],[2]", "2 times for 1 input"),
         (table, "m.param m.bin list.txt m.table thread=-1", "thread count"),
-        (table, "m.param m.bin list.txt m.table scheduler=unused", "runs on one machine"),
+        (table, "m.param m.bin list.txt m.table scheduler=unused", "cannot use the Dask scheduler"),
         (table, "m.param m.bin list.txt m.table type=1", "type=1"),
         (table, "m.param m.bin list.txt m.table shape=[9,9,3] method=kl", ".png: layer fc"),
         (table, "m.param m.bin list.txt m.table shape=[16,12,1] method=kl", "takes 3 channels"),

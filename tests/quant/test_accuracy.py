@@ -1,13 +1,16 @@
-"""Published models, quantized on few images and judged in stock ncnn on others."""
+"""Published models, judged in stock ncnn on images that calibration did not see."""
+
+import re
 
 import numpy as np
+import pytest
 
 from ncnnq.quant import quantize
 from ncnnq.runtime import Net, load_graph
+from ncnnq.runtime.execution.ncnn_wheel import StockNet
 from ncnnq.runtime.preprocess import Preprocessing
-from support.corpus import CORPUS, about, model_path, needs_corpus
+from support.corpus import CORPUS, ROOT, about, model_path, needs_corpus
 from support.pipeline import sqnr
-from support.uneven import wheel_sqnr
 from support.wheel import run_wheel
 
 pytestmark = needs_corpus
@@ -19,12 +22,25 @@ def images(name, folder, count, **changes):
     return [Preprocessing(**settings).load(path) for path in paths]
 
 
-def test_mobilenetv3_which_kl_takes_to_0_db():
-    name = "mobilenetv3_small"
-    result = quantize(model_path(name), images(name, "imagenet-calib", 48), threads=1)
-    assert result.record.int8_share > 0.65
-    unseen = images(name, "imagenet-eval", 12)
-    assert wheel_sqnr(load_graph(model_path(name)), result.graph, unseen) > 15
+GUARDED = [
+    *("mobilenetv3_small", "squeezenet", "fastestdet"),
+    *("nanotrack_backbone", "ultraface_rfb", "yolov5n"),
+]
+
+
+@pytest.mark.parametrize("name", GUARDED)
+def test_the_figures_of_the_manual_hold(name):
+    page = (ROOT / "docs/accuracy.md").read_text("utf-8")
+    stated = float(re.search(rf"^\| {name} \| ([\d.]+) ", page, re.M)[1])
+    facts, graph = about(name), load_graph(model_path(name))
+    int8 = quantize(graph, images(name, f"{facts['images']}-calib", None), threads=1).graph
+    feeds = [{facts["inputs"][0]: x} for x in images(name, f"{facts['images']}-eval", None)]
+    actual, expected = (
+        [net.run(feed, facts["outputs"]) for feed in feeds] for net in map(StockNet, (int8, graph))
+    )
+    for blob in facts["outputs"]:
+        pair = (np.array([y[blob] for y in ys], np.float64) for ys in (actual, expected))
+        assert sqnr(*pair) > stated - 1.5
 
 
 def test_a_two_input_head_calibrates_from_its_backbone():

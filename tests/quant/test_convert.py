@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from ncnnq.quant import Plan, calibrate, read_table
+from ncnnq.quant import calibrate, read_table
 from ncnnq.quant.convert import convert
-from ncnnq.quant.plan.decisions import Int8Layer, with_unique_names
-from ncnnq.quant.plan.safety import safe_plan
+from ncnnq.quant.plan.decisions import FloatLayer, Int8Layer, with_unique_names
+from ncnnq.quant.plan.plan import make_plan
 from ncnnq.runtime import ModelError, load_graph
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise
 from ncnnq.runtime.layers.elementwise import ReLU
@@ -33,8 +33,10 @@ def test_convolutions_hand_on_int8_unless_the_blob_is_kept():
     graph = small_model()
     plan = calibrate(graph, DATA, method="minmax")
     assert fused(convert(graph, plan)) == ["first", "depthwise"]
-    assert fused(convert(graph, plan.keeping_float(["last"], "asked"))) == ["first"]
-    int8 = convert(graph, plan, keep_blobs=["first"])
+    assert fused(convert(graph, make_plan(graph, plan.layers | {"last": FloatLayer("asked")}))) == [
+        "first"
+    ]
+    int8 = convert(graph, make_plan(graph, plan.layers, ["first"]))
     assert fused(int8) == ["depthwise"]
     assert_faithful(graph, int8, ["first", "out"])
     assert not any(layer.weights["weight"].dtype == np.int8 for layer in graph if layer.weights)
@@ -57,7 +59,7 @@ def test_fusion_across_a_split(case):
         plan.layers["b"] = Int8Layer(
             plan.layers["b"].weight_scales, plan.layers["b"].input_scale / 2
         )
-    int8 = convert(graph, plan, ["right"] if case == "kept copy" else [])
+    int8 = convert(graph, make_plan(graph, plan.layers, ["right"] if case == "kept copy" else []))
     assert fused(int8) == (["stem"] if case == "equal" else [])
     assert_faithful(graph, int8)
 
@@ -77,8 +79,9 @@ def test_grouped_convolutions_are_int8_only_where_ncnn_gets_them_right(
     )
     plan, kept = calibrate(graph, DATA, method="minmax"), [] if handed_on else ["c"]
     faulty = not handed_on and outputs // group % 8 == 0
-    assert list(safe_plan(graph, plan, kept).float_reasons) == (["b", "c"] if faulty else [])
-    assert_faithful(graph, convert(graph, plan, kept))
+    plan = make_plan(graph, plan.layers, kept)
+    assert list(plan.float_reasons) == (["b", "c"] if faulty else [])
+    assert_faithful(graph, convert(graph, plan))
 
 
 @pytest.mark.parametrize("channels", [3, 16])
@@ -97,7 +100,7 @@ def test_convolutions_of_a_vector_stay_float(channels):
 def test_a_plan_may_bring_weights_and_a_bias():
     graph = graph_of(conv("only", "data", 3, 1, bias_term=0))
     decision = Int8Layer((np.float32([2]),), 10, np.int8([2, -4, 6]), np.float32([0.5]))
-    int8 = convert(graph, Plan({"only": decision}))
+    int8 = convert(graph, make_plan(graph, {"only": decision}))
     result = run_wheel(int8, {"data": np.ones((3, 2, 2), np.float32)})["only"]
     np.testing.assert_allclose(result, 2.5, rtol=1e-6)
 

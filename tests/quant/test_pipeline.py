@@ -1,11 +1,11 @@
-"""`quantize` and `plan_table`, judged in stock ncnn."""
+"""`quantize` and `calibrate`, judged in stock ncnn."""
 
 import numpy as np
 import pytest
 
 from ncnnq.quant import calibrate, quantize
-from ncnnq.quant.auto import selection as contest
-from ncnnq.quant.auto.check import Score, score_models
+from ncnnq.quant.analysis.check import Score, score_models
+from ncnnq.quant.auto import selection
 from ncnnq.quant.calibration.methods import METHODS
 from ncnnq.quant.convert import convert
 from ncnnq.quant.plan.table import format_table, read_table
@@ -96,22 +96,22 @@ def test_float_is_avoided_where_phones_get_a_column_wrong(width, stays_float):
     assert ("depthwise" in record.float_layers) == stays_float
 
 
-def test_a_rival_does_not_win_on_the_held_back_samples_alone(monkeypatch):
+def test_a_baseline_does_not_win_on_the_held_back_samples_alone(monkeypatch):
     def flattering(original, models, scorer, samples, *arguments):
         scores = score_models(original, models, scorer, samples, *arguments)
         return scores | ({"kl": Score(99, {})} if len(samples) < len(IMAGES) / 2 else {})
 
-    monkeypatch.setattr(contest, "score_models", flattering)
+    monkeypatch.setattr(selection, "score_models", flattering)
     assert quantized(uneven_model()).record.chosen == "auto"
 
 
-def test_a_better_rival_is_kept(monkeypatch):
-    def sabotaged(job):
-        plan = contest.plan_with(job, "minmax")[1]
+def test_a_better_baseline_is_kept(monkeypatch):
+    def sabotaged(problem, _):
+        plan = selection.plan_with(problem, "minmax")
         plan.layers["head"].weight_scales[0][:] *= 50
-        return job.graph, plan
+        return plan
 
-    monkeypatch.setattr(contest, "search", sabotaged)
+    monkeypatch.setattr(selection, "search", sabotaged)
     record = quantized(uneven_model()).record
     assert record.score_db[record.chosen] == max(record.score_db.values()) > record.score_db["auto"]
 
@@ -191,7 +191,9 @@ EXTREMES = {
 @pytest.mark.parametrize("case", EXTREMES)
 def test_extreme_sizes_give_finite_scales_and_right_outputs(case, method):
     graph = EXTREMES[case]()
-    result = quantized(graph, method=method)
+    # `auto` holds back every sixth picture itself.
+    data = IMAGES if method == "auto" else [x for n, x in enumerate(IMAGES) if n % 6 != 3]
+    result = quantized(graph, data, method=method)
     for layer in result.graph:
         assert all(np.isfinite(array).all() for array in layer.weights.values())
         assert 0 < layer.weights.get("input_scale", 1) <= 65504
@@ -282,3 +284,27 @@ def test_eq_improves_on_kl():
     graph = three_layers()
     eq, kl = (convert(graph, calibrate(graph, IMAGES, method=name)) for name in ("eq", "kl"))
     assert wheel_sqnr(graph, eq, IMAGES[:8]) > wheel_sqnr(graph, kl, IMAGES[:8])
+
+
+def test_beyond_the_observed_samples_the_rest_still_count():
+    data = [noise((3, 4, 4), seed) for seed in range(1300)]
+    result = quantized(graph_of(conv("a", "x", 3, 8), conv("b", "a", 8, 8)), data, all_int8=True)
+    assert result.plan.histograms["a"].total == 48 * result.record.fitted_samples > 48 * 1024
+    assert result.record.output_sqnr_db["b"] > 33
+
+
+def test_no_wide_float_layer_makes_a_shifted_blob():
+    graph = graph_of(
+        conv("a", "x", 3, 32), conv("b", "a", 32, 16, 3, **RELU), conv("c", "b", 16, 8)
+    )
+    for keep_float, is_shifted in (([], True), (["b"], False)):
+        int8 = quantized(graph, all_int8=True, keep_float=keep_float).graph
+        assert (layer_named(int8, "c").weights["input_scale"] == 1) == is_shifted
+
+
+def test_the_plan_of_quantize_is_not_for_the_model_given():
+    graph = uneven_model()
+    plan = quantized(graph).plan
+    for use in (convert, format_table):
+        with pytest.raises(DataError, match="for another model"):
+            use(graph, plan)

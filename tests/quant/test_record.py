@@ -6,7 +6,7 @@ from ncnnq.quant.record import Record, read_record, record_path, saved_preproces
 from ncnnq.runtime import DataError
 from ncnnq.runtime.preprocess import PRESETS
 
-RECORD = Record({"图": PRESETS["ppocr"]}, "auto", float_layers={"conv": "a reason"})
+RECORD = Record(1, {"图": PRESETS["ppocr"]}, "auto", float_layers={"conv": "a reason"})
 
 
 def test_it_is_found_beside_the_model_however_an_editor_saved_it(tmp_path):
@@ -21,8 +21,8 @@ def test_it_is_found_beside_the_model_however_an_editor_saved_it(tmp_path):
 @pytest.mark.parametrize(
     ("content", "message"),
     [
-        ({"version": 2}, "version 2"),
-        ({"version": 1}, "lacks 'preprocessing'"),
+        ({"version": 2}, "value 2.*version"),
+        ({"version": 1}, "missing.*`preprocessing`"),
         ({"version": 1, "preprocessing": {"x": {"pixel": "XYZ"}}}, "pixel must be"),
         ([], "cannot use"),
     ],

@@ -4,9 +4,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ncnnq.quant import Plan, calibrate, compare, open_samples
+from ncnnq.quant import calibrate, compare, open_samples
 from ncnnq.quant.convert import convert
 from ncnnq.quant.parallel.mapping import Sample
+from ncnnq.quant.plan.plan import make_plan
 from ncnnq.quant.tasks import choose_task
 from ncnnq.quant.tasks.task import TaskContext, TaskOptions
 from ncnnq.runtime.layers.elementwise import ReLU
@@ -24,7 +25,7 @@ def spoiled(plan, name, inputs=1, weights=1):
     old = plan.layers[name]
     scales = {"input_scale": old.input_scale * inputs}
     scales["weight_scales"] = (old.weight_scales[0] * weights,)
-    return Plan(plan.layers | {name: replace(old, **scales)})
+    return make_plan(plan.graph, plan.layers | {name: replace(old, **scales)})
 
 
 def analyse(graph, int8, data, preprocessing=None):

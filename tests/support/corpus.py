@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).resolve().parents[2]
+DATA = ROOT / "tests" / "data"
 CORPUS = Path(os.environ.get("NCNNQ_CORPUS", ROOT.parent / "shared" / "corpus"))
 
 needs_corpus = pytest.mark.skipif(

@@ -1,12 +1,11 @@
 """Small seeded models."""
 
-import math
-
 import numpy as np
 
 from ncnnq.runtime import Graph, Net
 from ncnnq.runtime.execution.reference import evaluate
 from ncnnq.runtime.layers.wiring import Input
+from ncnnq.runtime.random_weights import fill_with_random_weights
 from support.wheel import assert_close, run_wheel
 
 
@@ -15,20 +14,7 @@ def noise(shape, seed=0):
 
 
 def fill_weights(layers, seed=0):
-    """Give each missing weight seeded values that keep activations near unit size."""
-    rng = np.random.default_rng(seed)
-    for layer in layers:
-        for weight in layer.weight_layout():
-            if weight.name in layer.weights:
-                continue
-            if weight.tagged:
-                values = rng.standard_normal(weight.shape, dtype=np.float32)
-                values /= math.sqrt(math.prod(weight.shape[1:]))
-            elif "bias" in weight.name:
-                values = rng.uniform(-0.2, 0.2, weight.shape)
-            else:
-                values = rng.uniform(0.5, 1.5, weight.shape)
-            layer.weights[weight.name] = values.astype(np.float32)
+    fill_with_random_weights(layers, seed)
     return layers
 
 

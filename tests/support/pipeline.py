@@ -4,6 +4,8 @@ import numpy as np
 from PIL import Image
 from typer.testing import CliRunner
 
+from ncnnq.quant.plan.decisions import FloatLayer
+from ncnnq.quant.plan.plan import make_plan
 from ncnnq.runtime.layers.activations import Activation
 from ncnnq.runtime.layers.convolution import Convolution, ConvolutionDepthWise, InnerProduct
 from ncnnq.runtime.layers.wiring import Input
@@ -57,3 +59,7 @@ def invoke(app, *arguments):
 
 def sqnr(actual, expected):
     return 10 * np.log10(np.square(expected).sum() / np.square(actual - expected).sum())
+
+
+def keeping_float(plan, names, reason="asked"):
+    return make_plan(plan.graph, plan.layers | dict.fromkeys(names, FloatLayer(reason)))

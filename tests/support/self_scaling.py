@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ncnnq.quant.plan.weight_only import to_int8, weight_scale_rows
 from ncnnq.runtime import read_ncnn
 from ncnnq.runtime.formats import encode_ncnn
 from ncnnq.runtime.formats.weights import TAG_INT8
@@ -38,4 +37,4 @@ def check_block_quantized(layer, term, *arrays):
 
 def as_int8(layer):
     fill_weights([layer])
-    return to_int8(layer, weight_scale_rows(layer))
+    return layer.to_int8(layer.weight_scales())

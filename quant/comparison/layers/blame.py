@@ -12,13 +12,12 @@ from ....runtime.layers.primitives import INT8_MAX, quantize
 from ....runtime.net import Net
 from ....runtime.threads import ordered_map
 from ...analysis.costs import multiply_adds
+from ...analysis.histogram import Histogram
 from ...analysis.metrics import decibels, energy
 from ...analysis.scoring import Scorer, find_parts
 from ...analysis.sensitivity import Sensitivity, sensitivity_samples
-from ...calibration.histogram import Histogram
 from ...data.samples import Samples
 from ...parallel.mapping import Progress, map_samples
-from ...plan.decisions import has_int8_form, is_int8
 from ...reports.findings import LayerAnalysis, LayerError
 from ..checks import clipped_count
 from ..pair import Pair
@@ -46,7 +45,7 @@ class _Analyser:
         sizes = {name: x.shape for name, x in first.items()}
         self.shapes = self.dequantized.shapes({pair.int8_names[k]: v for k, v in sizes.items()})
         needed = pair.int8_graph.needed_for(pair.int8_names[name] for name in pair.measured)
-        self.layers = [x for x in needed if is_int8(x) and x.outputs[0] in self.shapes]
+        self.layers = [x for x in needed if x.is_int8 and x.outputs[0] in self.shapes]
         self.samples = sensitivity_samples(
             samples, self.shapes, len(self.layers), most_values=_MOST_VALUES
         )
@@ -127,7 +126,7 @@ def analyse_layers(
     pair: Pair, samples: Samples, threads: int, progress: Progress | None = None
 ) -> LayerAnalysis:
     """Measure each int8 layer on a few of the samples."""
-    if not any(map(is_int8, pair.int8_graph)):
+    if not any(x.is_int8 for x in pair.int8_graph):
         return LayerAnalysis(0, False, False, [], [], "", 0, 0)
     analyser = _Analyser(pair, samples, threads)
     report = progress or (lambda *_: None)
@@ -142,7 +141,7 @@ def analyse_layers(
     layers = [replace(layer, blame=layer.blame / total) for layer in layers]
     kept = _worth_keeping(layers)
     names = list(dict.fromkeys(layer.float_name for layer in kept if layer.float_name))
-    work = sum(multiply_adds(x, analyser.shapes) for x in pair.int8_graph if has_int8_form(x))
+    work = sum(multiply_adds(x, analyser.shapes) for x in pair.int8_graph if x.has_int8_form)
     return LayerAnalysis(
         samples=len(analyser.samples),
         rescaled=rescaled,

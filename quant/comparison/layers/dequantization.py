@@ -13,17 +13,13 @@ from ....runtime.layers.primitives import INT8_MAX
 from ....runtime.layers.products import SelfScaling
 from ....runtime.layers.weighted import REQUANTIZE, Quantizable, per_channel
 from ....runtime.net import Net
-from ...analysis.inspection import int8_blobs
-from ...auto.affine import activation_of
-from ...plan.decisions import is_int8
+from ....runtime.shapes import int8_blobs
 
 
 def dequantized(graph: Graph) -> Graph:
     """The int8 model without the rounding of its blobs. Its weights stay as they were rounded."""
     scales = input_scales(graph)
-    return Graph(
-        _in_float(x, scales.get(x, 0)) if is_int8(x) else _passing_floats(x) for x in graph
-    )
+    return Graph(_in_float(x, scales.get(x, 0)) if x.is_int8 else _passing_floats(x) for x in graph)
 
 
 def with_float_outputs(graph: Graph) -> Graph:
@@ -64,7 +60,7 @@ def with_clips(
 
 
 def _bounded_sides(layer: Layer | None) -> int:
-    fused = activation_of(layer) if layer else Activation.NONE
+    fused = layer.activation if layer else Activation.NONE
     if isinstance(layer, Clip) or fused == Activation.CLIP:
         return 2
     return int(isinstance(layer, ReLU) or fused == Activation.RELU)
@@ -78,9 +74,9 @@ def input_scales(graph: Graph) -> dict[Layer, float]:
     narrow = int8_blobs(graph)
     scales: dict[Layer, float] = {}
     for layer in graph:
-        if isinstance(layer, Quantizable) and is_int8(layer):
+        if isinstance(layer, Quantizable) and layer.is_int8:
             source = graph.producer(layer.inputs[0])
-            while source.inputs and not is_int8(source) and source.inputs[0] in narrow:
+            while source.inputs and not source.is_int8 and source.inputs[0] in narrow:
                 source = graph.producer(source.inputs[0])
             own = layer.weights["input_scale"]
             handed = source.weights.get("output_scale", own) if layer.inputs[0] in narrow else own

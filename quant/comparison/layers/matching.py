@@ -8,7 +8,6 @@ from ....runtime.graph import Graph
 from ....runtime.layer import Array, Layer, Shape
 from ....runtime.layers.wiring import Input, Split
 from ....runtime.net import Net
-from ...plan.decisions import has_int8_form, is_int8
 from ..pair import Pair
 
 # Under this correlation, a blob of another name is not taken for the same one.
@@ -24,7 +23,7 @@ def match_blobs(pair: Pair, dequantized: Graph, inputs: Mapping[str, Array]) -> 
     graph, theirs = pair.float_graph, pair.int8_inputs(inputs)
     shapes = Net(graph, 1).shapes({name: x.shape for name, x in inputs.items()})
     their_shapes = Net(dequantized, 1).shapes({name: x.shape for name, x in theirs.items()})
-    blobs = [x.outputs[0] for x in pair.int8_graph if is_int8(x) and x.outputs[0] in their_shapes]
+    blobs = [x.outputs[0] for x in pair.int8_graph if x.is_int8 and x.outputs[0] in their_shapes]
 
     def alike(mine: str, blob: str) -> bool:
         return mine in shapes and _squeezed(shapes[mine]) == _squeezed(their_shapes[blob])
@@ -71,10 +70,10 @@ def _correlation(expected: Array, found: Array) -> float:
 def float_name(graph: Graph, layer: Layer, blob: str | None) -> str | None:
     """The float model's layer that `layer` was made from, looking up through what it fused."""
     if blob is None:
-        return next((x.name for x in graph if x.name == layer.name and has_int8_form(x)), None)
+        return next((x.name for x in graph if x.name == layer.name and x.has_int8_form), None)
     pending = [graph.producer(blob)]
     for source in pending:
-        if has_int8_form(source):
+        if source.has_int8_form:
             return source.name
         pending += [x for x in map(graph.producer, source.inputs) if x not in pending]
     return None

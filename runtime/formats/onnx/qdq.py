@@ -7,11 +7,10 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, helper
 
-from ...compatibility.limits import sum_limit
+from ...compatibility.rules import INPUT_SCALE_OVERFLOWS, WINOGRAD_OVERFLOWS
 from ...errors import ModelError
 from ...graph import Graph
-from ...layer import FP16_MAX, Array
-from ...layers.convolution import ConvolutionDepthWise
+from ...layer import Array
 from ...layers.primitives import INT8_MAX
 from ...layers.weighted import Quantizable, per_channel
 from ..builder import ncnn_name
@@ -97,11 +96,8 @@ def _scales(layer: Quantizable, stored: Quantized) -> StoredScales | str:
     """The layer's scales, or why it cannot keep them."""
     if stored.step is None:
         return "its input is not symmetric int8"
-    if 1 / stored.step > FP16_MAX:
-        return "its input scale overflows the fp16 that phones use"
-    count = layer.groups if isinstance(layer, ConvolutionDepthWise) else layer.num_output
-    rows = layer.weights["weight"].reshape(count, -1)
-    largest, peaks = np.abs(rows).max(axis=1), stored.peaks.reshape(count, -1).max(axis=1)
+    rows = layer.scale_groups()
+    largest, peaks = np.abs(rows).max(axis=1), stored.peaks.reshape(len(rows), -1).max(axis=1)
     scales = np.divide(peaks, largest, np.ones_like(largest), where=largest > 0)
     whole = rows * per_channel(scales, 2)
     # -128 is let through: ncnn takes it as -127, which is within the rounding of a step.
@@ -109,8 +105,10 @@ def _scales(layer: Quantizable, stored: Quantized) -> StoredScales | str:
         return "its weights are not symmetric int8"
     if np.abs(whole - whole.round()).max() > 0.01:
         return "its weights have other than one scale per filter or group"
-    if np.abs(whole).reshape(layer.num_output, -1).sum(axis=1).max() > sum_limit(layer):
-        return "its weights could overflow ncnn's int8 Winograd convolution"
+    int8 = layer.to_int8([scales], 1 / stored.step)
+    for rule in (INPUT_SCALE_OVERFLOWS, WINOGRAD_OVERFLOWS):
+        if rule.applies(int8, {}):
+            return rule.reason
     return StoredScales(scales, 1 / stored.step)
 
 

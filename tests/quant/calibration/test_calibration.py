@@ -3,15 +3,15 @@ import functools
 import numpy as np
 import pytest
 
-from ncnnq.quant import calibrate
-from ncnnq.quant.calibration.histogram import MOST_SAMPLES_RUN_TWICE
-from ncnnq.quant.calibration.methods import plan_from_histograms
+from ncnnq.quant import calibrate, quantize, read_table
+from ncnnq.quant.calibration.collect import MOST_SAMPLES_RUN_TWICE, Statistics
+from ncnnq.quant.calibration.methods import decide
 from ncnnq.quant.calibration.thresholds import THRESHOLDS
 from ncnnq.quant.convert import convert
 from ncnnq.quant.plan.table import format_table
 from ncnnq.runtime import ModelError, load_graph
 from ncnnq.runtime.preprocess import Preprocessing
-from support.corpus import CORPUS, about, model_path, needs_corpus
+from support.corpus import CORPUS, DATA, ROOT, about, model_path, needs_corpus
 from support.graphs import graph_of
 from support.pipeline import arrays, conv, layer_named, small_model, sqnr
 from support.wheel import run_wheel
@@ -69,6 +69,27 @@ def test_an_int8_model_is_refused():
         calibrate(int8, arrays(1), method="kl")
 
 
+@pytest.mark.parametrize("method", ["kl", "aciq"])
+def test_the_small_model_gets_upstreams_table(method):
+    graph = load_graph(DATA / "small.param")
+    settings = Preprocessing((48, 32, 3), (104,), (1 / 128,), "RGB")
+    ours = calibrate(graph, ROOT / "calibration_data", settings, method=method).int8_layers
+    theirs = read_table(graph, DATA / f"small.upstream-{method}.table").int8_layers
+    assert len(ours) == len(theirs) == 5
+    for name, decision in theirs.items():
+        assert ours[name].input_scale == pytest.approx(decision.input_scale, rel=0.002)
+        np.testing.assert_allclose(ours[name].weight_scales[0], decision.weight_scales[0], 1e-5)
+
+
+@pytest.mark.parametrize("count", [11, MOST_SAMPLES_RUN_TWICE + 5])
+@pytest.mark.parametrize("method", ["kl", "eq", "percentile"])
+def test_quantize_finds_the_scales_of_the_table(method, count):
+    graph, data = small_model(), arrays(count)
+    plan = quantize(graph, data, method=method, threads=1).plan
+    table = format_table(graph, calibrate(graph, data, method=method, threads=2))
+    assert format_table(plan.graph, plan) == table
+
+
 @functools.cache
 def measured(name):
     graph, facts = load_graph(model_path(name)), about(name)
@@ -81,7 +102,7 @@ def measured(name):
 @pytest.mark.parametrize("name", GOLDEN)
 def test_scales_agree_with_upstream(name, method):
     graph, histograms = measured(name)
-    ours = plan_from_histograms(graph, histograms, method).layers
+    ours = decide(graph, Statistics(histograms, {}, []), method)
     lines = (CORPUS / f"golden/{name}.{method}.table").read_text().splitlines()
     theirs = {key: np.array(scales, float) for key, *scales in map(str.split, lines)}
     assert len(theirs) == 2 * len(ours)

@@ -2,7 +2,8 @@ import numpy as np
 import pytest
 
 from ncnnq.quant import open_samples
-from ncnnq.quant.calibration.histogram import BINS, Histogram, collect_histograms
+from ncnnq.quant.analysis.histogram import BINS, Histogram
+from ncnnq.quant.calibration.collect import collect as collect_statistics
 from ncnnq.quant.plan.decisions import plannable_layers
 from ncnnq.runtime import ModelError
 from ncnnq.runtime.layers.elementwise import Unary, UnaryOp
@@ -18,7 +19,9 @@ def histogram_of(*blobs, start=None):
 
 
 def collect(graph, data):
-    return collect_histograms(graph, plannable_layers(graph), open_samples(data, graph), 1)
+    return collect_statistics(
+        graph, plannable_layers(graph), open_samples(data, graph), 1
+    ).histograms
 
 
 @pytest.mark.parametrize("seed", range(8))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ncnnq.quant.calibration.histogram import Histogram
+from ncnnq.quant.analysis.histogram import Histogram
 from ncnnq.quant.calibration.thresholds import THRESHOLDS, kl, mse, percentile
 from ncnnq.runtime.layers.primitives import quantize
 

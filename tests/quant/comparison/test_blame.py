@@ -8,6 +8,7 @@ from ncnnq.quant.comparison.layers.blame import keep_float_arguments
 from ncnnq.quant.convert import convert
 from ncnnq.quant.optimize import optimize
 from ncnnq.quant.plan.decisions import matching_layers
+from ncnnq.quant.plan.plan import make_plan
 from ncnnq.runtime import Net, load_graph
 from ncnnq.runtime.layers.activations import Activation
 from ncnnq.runtime.layers.elementwise import ReLU
@@ -34,7 +35,7 @@ def figures(analysis):
 
 def test_figures_are_those_of_models_built_for_each_layer():
     plan = spoiled(PLAN, "depthwise", inputs=4)
-    whole = convert(MODEL, plan, keep_blobs=["first", "depthwise", "last"])
+    whole = convert(MODEL, make_plan(MODEL, plan.layers, ["first", "depthwise", "last"]))
     analysis = analyse(MODEL, convert(MODEL, plan), DATA)
     assert not analysis.rescaled
     for found in analysis.layers:
@@ -96,7 +97,7 @@ def rescale(int8):
 
 
 def test_rescaled_channels_are_mapped_back():
-    int8 = convert(MODEL, PLAN, keep_blobs=["first", "depthwise", "last"])
+    int8 = convert(MODEL, make_plan(MODEL, PLAN.layers, ["first", "depthwise", "last"]))
     plain = analyse(MODEL, int8, DATA)
     rescale(int8)
     mapped = analyse(MODEL, int8, DATA)

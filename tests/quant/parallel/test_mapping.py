@@ -3,14 +3,13 @@ import pickle
 import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 
 import pytest
 
 from ncnnq.quant import calibrate, open_samples
-from ncnnq.quant.calibration.histogram import collect_histograms
-from ncnnq.quant.calibration.methods import plan_from_histograms
+from ncnnq.quant.calibration import collect
 from ncnnq.quant.parallel.mapping import map_merge, map_samples
-from ncnnq.quant.plan.decisions import plannable_layers
 from ncnnq.quant.plan.table import format_table
 from ncnnq.runtime import DataError
 from ncnnq.runtime.threads import ordered_map
@@ -55,14 +54,6 @@ def test_only_a_few_items_run_ahead():
     assert len(started) <= 4
 
 
-def test_another_executor_gives_the_same_table():
-    with PicklingExecutor(2) as executor:
-        histograms = collect_histograms(MODEL, plannable_layers(MODEL), SAMPLES, 3, None, executor)
-    remote = plan_from_histograms(MODEL, histograms)
-    local = calibrate(MODEL, SAMPLES, method="kl", threads=1)
-    assert format_table(MODEL, remote) == format_table(MODEL, local)
-
-
 def test_one_corrupt_file_brings_the_list_of_all(tmp_path):
     paths = save_pictures(tmp_path, 6)
     for path in (paths[0], paths[5]):
@@ -85,3 +76,12 @@ def test_ctrl_c_ends_a_long_chunk(chunk_size):
     with pytest.raises(KeyboardInterrupt):
         map_merge(job, operator.add, SAMPLES.subset([0] * 2000), 1, chunk_size=chunk_size)
     assert len(seen) < 2000
+
+
+@pytest.mark.parametrize("method", ["kl", "auto"])
+def test_another_executor_gives_the_same_table(method, monkeypatch):
+    local = calibrate(MODEL, SAMPLES, method=method, threads=1)
+    with PicklingExecutor(2) as executor:
+        monkeypatch.setattr(collect, "workers", lambda *_: nullcontext((executor, 3)))
+        remote = calibrate(MODEL, SAMPLES, method=method)
+    assert format_table(MODEL, remote) == format_table(MODEL, local)

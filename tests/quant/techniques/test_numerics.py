@@ -3,17 +3,16 @@
 import numpy as np
 import pytest
 
+from ncnnq.quant.analysis.fp16 import RoundToHalf
 from ncnnq.quant.analysis.scoring import find_parts
-from ncnnq.quant.auto.check import RoundToHalf
-from ncnnq.quant.auto.fit import fit_layer
-from ncnnq.quant.auto.noise_model import NoiseModel, Tail, best_coding
-from ncnnq.quant.auto.techniques import ALL, FOR_TABLES
-from ncnnq.quant.calibration.observer import Observation, glimpse
-from ncnnq.quant.convert import int8_layer
+from ncnnq.quant.auto.allocation import Budget, Cost, Option, allocate, choose_options
+from ncnnq.quant.auto.search import fit_layer
+from ncnnq.quant.calibration.observer import Observation, observe
 from ncnnq.quant.data.samples import open_samples
 from ncnnq.quant.data.split import hold_back
+from ncnnq.quant.fitting.noise_model import NoiseModel, Tail, best_qparams
+from ncnnq.quant.techniques import TECHNIQUES
 from ncnnq.quant.techniques.gptq import covariance, join_blocks, round_compensated, split_blocks
-from ncnnq.quant.techniques.mixed_precision import Budget, Cost, Option, allocate, choose_options
 from ncnnq.runtime import Graph, Net
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise
 from ncnnq.runtime.layers.joining import Concat
@@ -26,7 +25,7 @@ from support.wheel import assert_close, run_wheel
 
 def observed(layer, images, count=10_000):
     rng = np.random.default_rng(0)
-    return Observation.of([glimpse(layer, x, count, rng) for x in images])
+    return Observation.joined([observe(layer, x, count, rng) for x in images])
 
 
 @pytest.mark.parametrize(
@@ -66,12 +65,12 @@ def test_compensated_rounding_beats_nearest_on_unseen_inputs(groups, width):
     assert errors[0].var() < errors[1].var() / 4
 
 
-@pytest.mark.parametrize("techniques", [ALL, FOR_TABLES])
+@pytest.mark.parametrize("techniques", [TECHNIQUES, [x for x in TECHNIQUES if x.fits_table]])
 def test_wide_weights_survive_winograd_on_the_worst_input(techniques):
     layer = conv("c", "x", 128, 16, 3, pad_left=0)
     graph = graph_of(layer)
-    decision = fit_layer(layer, observed(layer, [noise((128, 12, 12))]), 127.0, techniques)
-    graph.replace(layer, int8 := int8_layer(layer, decision))
+    decision = fit_layer(techniques, layer, observed(layer, [noise((128, 12, 12))]), 127.0)
+    graph.replace(layer, int8 := decision.apply(layer))
     levels = int8.weights["weight"]
     assert np.abs(levels).max(axis=(1, 2, 3)).min() > 62
     for levels_of_filter in levels[:3]:
@@ -85,7 +84,7 @@ def test_bias_makes_up_for_clipping():
     layer = conv("c", "x", 8, 4)
     graph, x = graph_of(layer), np.abs(noise((8, 30, 30)))
     expected = run_wheel(graph, {"x": x})["c"]
-    graph.replace(layer, int8_layer(layer, fit_layer(layer, observed(layer, [x]), 127.0, ALL)))
+    graph.replace(layer, fit_layer(TECHNIQUES, layer, observed(layer, [x]), 127.0).apply(layer))
     error = run_wheel(graph, {"x": x})["c"] - expected
     assert np.abs(error.mean(axis=(1, 2))).max() < 1e-4 < error.std()
 
@@ -94,13 +93,13 @@ def test_expected_noise_is_the_measured_noise():
     layer = conv("c", "x", 16, 16, bias_term=0)
     graph_of(layer)
     images = [noise((16, 20, 20), seed) for seed in range(20)]
-    coding = best_coding([(NoiseModel(layer, observed(layer, images)), np.ones(16))])
-    assert 3.5 < 127 / coding.scale < 5.5
+    qparams = best_qparams([(NoiseModel(layer, observed(layer, images)), np.ones(16))])
+    assert 3.5 < 127 / qparams.scale < 5.5
     x = noise((16, 5000), 99)
     weight = layer.weights["weight"][:, :, 0, 0]
-    error = weight @ (np.rint(x * coding.scale).clip(-127, 127) / coding.scale - x)
+    error = weight @ (np.rint(x * qparams.scale).clip(-127, 127) / qparams.scale - x)
     # Each output counts relative to its variance plus the average one.
-    assert error.var() / (weight @ x).var() == pytest.approx(2 * coding.noise, rel=0.3)
+    assert error.var() / (weight @ x).var() == pytest.approx(2 * qparams.noise, rel=0.3)
 
 
 def test_a_quiet_channel_gets_headroom_once_another_has_fired():
@@ -138,7 +137,7 @@ def test_the_usual_limit_gives_way_only_to_save_a_ruined_model():
     assert allocate(large_layer(0.5), int8_share=0.5) == [0]
 
 
-def test_joined_boxes_and_scores_are_judged_apart():
+def test_joined_boxes_and_scores_are_scored_apart():
     graph = graph_of(
         conv("boxes", "x", 4, 4),
         conv("scores", "x", 4, 2, activation_type=4),

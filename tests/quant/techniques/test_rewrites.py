@@ -3,12 +3,11 @@
 import numpy as np
 import pytest
 
-from ncnnq.quant.auto.affine import is_padded
-from ncnnq.quant.auto.candidates import Site, code_inputs
-from ncnnq.quant.auto.techniques import ALL
-from ncnnq.quant.calibration.collect import blob_shapes, survey
+from ncnnq.quant.auto.selection import measure
 from ncnnq.quant.data.samples import open_samples
-from ncnnq.quant.techniques.channels import FIXED, channel_classes
+from ncnnq.quant.fitting.channels import FIXED, channel_classes
+from ncnnq.quant.fitting.draft import Draft
+from ncnnq.quant.techniques import TECHNIQUES
 from ncnnq.quant.techniques.equalization import balance
 from ncnnq.quant.techniques.zero_shift import find_regions
 from ncnnq.runtime import Net
@@ -101,13 +100,11 @@ def model(names, last_kernel=1, seed=0):
 
 
 def rewritten(graph, kept=()):
-    graph = graph.copy()
-    samples = open_samples(smooth_images(6, SHAPE), graph)
-    shapes = blob_shapes(graph, samples)
-    seen = survey(graph, shapes, samples, (), 1, None).observations
-    sites = {layer: Site(layer, seen[layer.name]) for layer in graph if layer.name in seen}
-    code_inputs(graph, shapes, sites, kept, (), ALL)
-    return graph, {layer.name: site for layer, site in sites.items()}
+    problem = measure(graph, open_samples(smooth_images(6, SHAPE), graph), "auto", kept, threads=1)
+    draft = Draft(problem, problem.statistics.observations, fit=None)
+    for technique in TECHNIQUES:
+        technique.rewrite(draft)
+    return draft.graph, {layer.name: item for layer, item in draft.inputs.items()}
 
 
 def assert_same_results(before, after, blobs=("out",)):
@@ -132,9 +129,9 @@ def test_what_passes_through_each_block(name):
 def test_random_chains(seed):
     rng = np.random.default_rng(seed)
     graph = model(rng.choice(list(BLOCKS), 4), int(rng.choice([1, 3])), seed)
-    after, sites = rewritten(graph)
+    after, inputs = rewritten(graph)
     assert_same_results(graph, after)
-    assert all(site.zero >= 0 for site in sites.values() if is_padded(site.layer))
+    assert all(item.zero >= 0 for item in inputs.values() if item.layer.is_padded)
 
 
 @pytest.mark.parametrize(
@@ -147,9 +144,9 @@ def test_where_zero_goes_after_a_relu(blocks, kernel, zero):
 
 def test_kept_blobs_keep_their_values():
     graph = model(["shuffle", "depthwise"])
-    after, sites = rewritten(graph, kept=["b1"])
+    after, inputs = rewritten(graph, kept=["b1"])
     assert_same_results(graph, after, ["b1", "out"])
-    assert sites["out"].zero
+    assert inputs["out"].zero
 
 
 def test_balance_evens_out_free_channels_and_respects_fixed_ones():

@@ -1,37 +1,21 @@
 """What a model is made of: shapes, work, bytes and precision, layer by layer."""
 
-import json
 import math
 from collections.abc import Iterator, Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from typing import Literal
 
 from ...runtime.graph import Graph
+from ...runtime.json_files import to_json
 from ...runtime.layer import Shape
-from ...runtime.layers.weighted import Quantizable
 from ...runtime.layers.wiring import Input, Split
 from ...runtime.net import Net
-from ..plan.decisions import is_int8
-from ..reports.columns import format_table
-from .costs import int8_share, multiply_adds
+from ...runtime.shapes import int8_blobs
+from ..analysis.costs import int8_share, multiply_adds
+from .columns import format_table
 
 # It goes up when a field of the JSON changes its meaning or goes away, not when one is added.
 VERSION = 1
-
-
-def int8_blobs(graph: Graph) -> set[str]:
-    """The blobs that hold int8 rather than floats."""
-    blobs: set[str] = set()
-    for layer in graph:
-        if isinstance(layer, Quantizable) or is_int8(layer):
-            gives_int8 = isinstance(layer, Quantizable) and layer.requantizes
-        elif layer.type_name in ("Quantize", "Requantize", "Dequantize"):
-            gives_int8 = layer.type_name != "Dequantize"
-        else:
-            gives_int8 = bool(blobs.intersection(layer.inputs))
-        if gives_int8:
-            blobs.update(layer.outputs)
-    return blobs
 
 
 @dataclass(frozen=True)
@@ -49,6 +33,11 @@ class LayerFacts:
     quantizes: bool
     dequantizes: bool
 
+    @property
+    def flow(self) -> str:
+        before = "float > " if self.quantizes else ""
+        return before + self.precision + (" > float" if self.dequantizes else "")
+
 
 @dataclass(frozen=True)
 class Inspection:
@@ -59,7 +48,7 @@ class Inspection:
     layers: list[LayerFacts]
 
     def to_json(self) -> str:
-        return json.dumps({"version": VERSION, **asdict(self)}, indent=2)
+        return to_json({"version": VERSION, **vars(self)})
 
     def __str__(self) -> str:
         header = ("layer", "type", "output", "MACs", "bytes", "precision")
@@ -70,7 +59,7 @@ class Inspection:
                 ", ".join(map(_spell, layer.outputs.values())),
                 f"{layer.multiply_adds:,}" if layer.multiply_adds else "",
                 f"{layer.bytes:,}" if layer.bytes else "",
-                "float > " * layer.quantizes + layer.precision + " > float" * layer.dequantizes,
+                layer.flow,
             )
             for layer in self.layers
             if layer.type != Split.__name__
@@ -80,15 +69,15 @@ class Inspection:
     def _totals(self) -> Iterator[str]:
         for role, blobs in (("input", self.inputs), ("output", self.outputs)):
             yield from (f"{role} {name}: {_spell(shape)}" for name, shape in blobs.items())
-        splits = sum(layer.type == Split.__name__ for layer in self.layers)
+        totals = [f"{len(self.layers)} layers"]
+        if splits := sum(layer.type == Split.__name__ for layer in self.layers):
+            totals[0] += f" ({splits} Splits are not listed)"
+        if all(self.inputs.values()):
+            totals.append(f"{self.multiply_adds / 1e6:,.1f} M MACs")
         size = sum(layer.bytes for layer in self.layers)
-        work = f"{self.multiply_adds / 1e6:,.1f} M MACs, " * all(self.inputs.values())
-        yield (
-            f"{len(self.layers)} layers{f' ({splits} Splits are not listed)' * bool(splits)}, "
-            f"{work}{size / 1e6:.2f} MB of weights in memory"
-        )
+        yield ", ".join([*totals, f"{size / 1e6:.2f} MB of weights in memory"])
         if int8 := [layer for layer in self.layers if layer.precision == "int8"]:
-            share = f", {self.int8_share:.1%} of the MACs" * bool(self.multiply_adds)
+            share = f", {self.int8_share:.1%} of the MACs" if self.multiply_adds else ""
             yield (
                 f"int8: {sum(layer.type != Split.__name__ for layer in int8)} layers{share}; "
                 f"{sum(layer.quantizes for layer in int8)} transitions from float to int8, "
@@ -104,7 +93,7 @@ def inspect_graph(graph: Graph, input_shapes: Mapping[str, Shape] | None = None)
     layers = []
     for layer in graph:
         reads, gives = (bool(narrow.intersection(x)) for x in (layer.inputs, layer.outputs))
-        int8 = is_int8(layer) or reads or gives
+        int8 = layer.is_int8 or reads or gives
         layers.append(
             LayerFacts(
                 layer.name,

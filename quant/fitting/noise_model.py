@@ -1,4 +1,4 @@
-"""A model of the noise that quantizing a layer's input causes, and the coding that causes least.
+"""A model of the noise that quantizing a layer's input causes, and the scale that causes least.
 
 Noise is counted at the layer's outputs, each relative to its own variance plus the average one. Raw
 error would let a few loud channels decide, although the next layers need the quiet ones too.
@@ -14,20 +14,13 @@ from ...runtime.layer import Array
 from ...runtime.layers.primitives import INT8_MAX
 from ...runtime.layers.weighted import Quantizable
 from ..calibration.observer import Observation
-from .affine import by_channel
+from . import settings
 
-# Phones hold the input scale in fp16, which ends at 65504.
-MAX_SCALE = 2.0**14
-# Clipping errors all point one way and hit the strongest responses; rounding errors average out.
-CLIP_WEIGHT = 3.0
-# The largest surprise that was seen is more than the mean of those to come.
-_TYPICAL_SURPRISE = 0.7
 _BINS = 256
 _VALUES = 2**16
-_STEPS = np.geomspace(1 / 32, 8, 97)
 
 
-class Coding(NamedTuple):
+class QParams(NamedTuple):
     """`x` becomes the level `x * scale + zero`. `noise` is the error that the model expects."""
 
     scale: float
@@ -48,7 +41,7 @@ class Tail:
         peaks = np.sort(np.maximum(peaks, 0), axis=0).astype(np.float64)
         if len(peaks) == 1:
             peaks = peaks * [[0.75], [1]]
-        count = min(max(len(peaks) // 8, 3), len(peaks) - 1)
+        count = min(max(int(len(peaks) * settings.TAIL_SHARE), 3), len(peaks) - 1)
         self.peak, runner_up, level = peaks[-1], peaks[-2], peaks[-1 - count]
         excess = (peaks[-count:] - level).mean(axis=0)
         active = self.peak > 0
@@ -58,7 +51,9 @@ class Tail:
         surprise = np.maximum.accumulate(self.peak[order])[no_louder - 1] - self.peak
         self.level = np.stack([level, self.peak])
         self.chance = np.stack([np.full(len(level), count), 1 / no_louder]) / len(peaks)
-        self.excess = np.stack([(excess + usual * self.peak) / 2, _TYPICAL_SURPRISE * surprise])
+        self.excess = np.stack(
+            [(excess + usual * self.peak) / 2, settings.TYPICAL_SURPRISE * surprise]
+        )
         self.excess += 1e-3 * self.peak + 1e-60
         # A value that several samples reach exactly is a limit, such as ReLU6's or a pixel's.
         reached = (runner_up == self.peak.max()).sum() > 1
@@ -74,7 +69,7 @@ class Tail:
     def reach(self, pixels: float) -> Array:
         """The bound of each channel at which more headroom would cost more than it saves."""
         rounding = pixels * (self.level + self.excess) / (12 * INT8_MAX**2)
-        headroom = np.log(CLIP_WEIGHT * self.chance * self.excess / rounding + 1)
+        headroom = np.log(settings.CLIP_WEIGHT * self.chance * self.excess / rounding + 1)
         bounds = self.level + self.excess * headroom
         # Surprises count only for the headroom that they call for.
         bounds[1] *= 1 - np.exp(-4 * headroom[1])
@@ -88,7 +83,9 @@ class NoiseModel:
         self.pixels = seen.pixels
         self.tails = Tail(seen.highs), Tail(-seen.lows)
         values = seen.windows.reshape(-1, seen.channels)
-        self.values = values[:: len(values) // max(_VALUES // seen.channels, 64) | 1]
+        step = len(values) // max(_VALUES // seen.channels, 64)
+        # An even step could meet the same few taps of each window.
+        self.values = values[:: step if step % 2 else step + 1]
         # Zeros are exact.
         busy = (np.count_nonzero(self.values, axis=0) + 1) / (len(self.values) + 1)
         self.importance = _importance(layer, seen)
@@ -100,23 +97,27 @@ class NoiseModel:
         # A channel that was nearly silent may wake up.
         extent = np.maximum(above, below)
         active = extent[extent > 1e-30]
-        return np.maximum(above, np.median(active) / 16 if active.size else 1), below
+        return np.maximum(
+            above, np.median(active) * settings.QUIET_RANGE if active.size else 1
+        ), below
 
     def peak(self, gain: Array) -> float:
         return max(float((tail.peak * gain).max()) for tail in self.tails)
 
     def noise(self, gain: Array, scales: Array, zeros: Array) -> Array:
-        """The noise of each coding, as (zeros, scales), after the channels took `gain`."""
+        """The noise of each choice, as (zeros, scales), after the channels took `gain`."""
         shrink = 1 / np.square(gain, dtype=np.float64)
         weights = self.importance * shrink
         noise = self.rounding_weights @ shrink / (12 * scales**2)
         for side, tail in zip((1, -1), self.tails, strict=True):
             bounds = (INT8_MAX - side * zeros)[:, None] / scales
-            noise = noise + CLIP_WEIGHT * self._clipped(side, tail, gain, weights, bounds)
+            noise = noise + settings.CLIP_WEIGHT * self._clipped(side, tail, gain, weights, bounds)
         return noise
 
-    def noise_of(self, gain: Array, coding: Coding) -> float:
-        return float(self.noise(gain, np.array([coding.scale]), np.array([coding.zero]))[0, 0])
+    def with_noise(self, gain: Array, shared: QParams) -> QParams:
+        """What was chosen for several layers, with this layer's own noise."""
+        noise = self.noise(gain, np.array([shared.scale]), np.array([shared.zero]))
+        return shared._replace(noise=noise.item())
 
     def _clipped(self, side: int, tail: Tail, gain: Array, weights: Array, bounds: Array) -> Array:
         peak = float((tail.peak * gain).max())
@@ -124,25 +125,27 @@ class NoiseModel:
             return np.zeros_like(bounds)
         bins = np.clip(self.values * (side * gain * (_BINS / peak)) + 0.5, 0, _BINS).astype(int)
         mass = np.bincount(bins.ravel(), np.tile(weights, len(bins)), _BINS + 1) / len(bins)
-        grid = np.concatenate([[0], _STEPS, [16]]) * peak
+        grid = np.concatenate([[0], settings.RANGES, [16]]) * peak
         overshoot = np.maximum(np.linspace(0, peak, _BINS + 1) - grid[:, None], 0)
         # The windows miss the rarest values, and the peaks miss all but those.
         rare = tail.clipped(grid[:, None] / gain) @ self.importance / self.pixels
         return np.interp(bounds, grid, np.maximum(overshoot**2 @ mass, rare))
 
 
-def best_coding(members: Sequence[tuple[NoiseModel, Array]], zeros: Sequence[int] = (0,)) -> Coding:
-    """The one coding that is best for all these layers, each given with its channels' gains."""
+def best_qparams(
+    members: Sequence[tuple[NoiseModel, Array]], zeros: Sequence[int] = (0,)
+) -> QParams:
+    """The best scale and zero for all these layers, each given with its channels' gains."""
     peak = max(model.peak(gain) for model, gain in members) or 1.0
-    scales = np.minimum(INT8_MAX / (peak * _STEPS), MAX_SCALE)
+    scales = np.minimum(INT8_MAX / (peak * settings.RANGES), settings.MAX_SCALE)
     noise = sum(model.noise(gain, scales, np.array(zeros)) for model, gain in members)
     row, column = np.unravel_index(np.argmin(noise), np.shape(noise))
-    return Coding(float(scales[column]), zeros[int(row)], float(np.min(noise)))
+    return QParams(float(scales[column]), zeros[int(row)], float(np.min(noise)))
 
 
 def _importance(layer: Quantizable, seen: Observation) -> Array:
     """How much relative noise the outputs get from a unit of noise in each input channel."""
-    weight = by_channel(layer, seen.channels)
+    weight = layer.filters(seen.channels)
     filters = weight.reshape(*weight.shape[:2], -1)
     outputs = (seen.rows(layer.groups, most=256) @ filters.swapaxes(1, 2)).astype(np.float64)
     variance = outputs.var(axis=1)

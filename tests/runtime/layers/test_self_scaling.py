@@ -1,8 +1,7 @@
 import numpy as np
 import pytest
 
-from ncnnq.quant.plan.weight_only import to_int8, weight_scale_rows
-from ncnnq.runtime.errors import DataError, ModelError
+from ncnnq.runtime.errors import ModelError
 from ncnnq.runtime.layers.attention import SDPA, MultiHeadAttention
 from ncnnq.runtime.layers.matrix import Gemm
 from ncnnq.runtime.layers.recurrent import GRU, LSTM, RNN, Embed
@@ -33,9 +32,9 @@ CASES = [
 
 @pytest.mark.parametrize("layer, lengths", CASES, ids=lambda value: type(value).__name__)
 def test_int8_stays_near_float_in_stock_ncnn(layer, lengths):
-    rows = weight_scale_rows(layer)
+    rows = layer.weight_scales()
     assert [len(row) for row in rows] == lengths
-    int8 = to_int8(layer, rows)
+    int8 = layer.to_int8(rows)
     assert (layer.int8_scale_term, int8.int8_scale_term) == (0, 2)
     assert all(np.abs(int8.weights[matrix.name]).max() == 127 for matrix in int8.matrices())
     inputs = {"x": np.arange(6, dtype=np.int32) if isinstance(layer, Embed) else noise((6, 8))}
@@ -44,10 +43,10 @@ def test_int8_stays_near_float_in_stock_ncnn(layer, lengths):
 
 
 def test_the_tables_scales_are_used_and_broken_ones_mended():
-    own = weight_scale_rows(lstm())
+    own = lstm().weight_scales()
     stated = own[0] / 2
     stated[:3] = np.inf, 0, np.nan
-    scales = to_int8(lstm(), [stated, own[1]]).weights["weight_xc_scales"].ravel()
+    scales = lstm().to_int8([stated, own[1]]).weights["weight_xc_scales"].ravel()
     np.testing.assert_array_equal(scales, [*own[0][:3], *stated[3:]])
 
 
@@ -55,7 +54,7 @@ def test_the_tables_scales_are_used_and_broken_ones_mended():
 def test_tiny_weights_get_finite_scales(size):
     layer = lstm()
     layer.weights["weight_xc"] = layer.weights["weight_xc"] * size
-    assert np.isfinite(weight_scale_rows(layer)).all()
+    assert np.isfinite(layer.weight_scales()).all()
     inputs = {"x": noise((3, 8))}
     expected = run_wheel(graph_of(layer), inputs)["out"]
     assert_close(run_wheel(graph_of(as_int8(layer)), inputs)["out"], expected, 0.04)
@@ -63,8 +62,8 @@ def test_tiny_weights_get_finite_scales(size):
 
 @pytest.mark.parametrize("lengths", [[], [40], [40, 39], [40, 40, 1]])
 def test_rows_of_the_wrong_length_are_refused(lengths):
-    with pytest.raises(DataError, match=r"layer layer \(LSTM\) needs rows of \[40, 40\]"):
-        to_int8(lstm(), [np.ones(length) for length in lengths])
+    with pytest.raises(ModelError, match=r"layer layer \(LSTM\): it needs rows of \[40, 40\]"):
+        lstm().to_int8([np.ones(length) for length in lengths])
 
 
 def test_an_int8_layer_is_refused():

@@ -1,13 +1,13 @@
 from ncnnq.quant import calibrate
-from ncnnq.quant.analysis.inspection import inspect_graph
 from ncnnq.quant.convert import convert
+from ncnnq.quant.reports.inspection import inspect_graph
 from support.graphs import graph_of
-from support.pipeline import arrays, conv, small_model
+from support.pipeline import arrays, conv, keeping_float, small_model
 
 
 def test_shapes_work_bytes_and_transitions():
     graph = small_model()
-    plan = calibrate(graph, arrays(2), method="minmax").keeping_float(["last"], "asked")
+    plan = keeping_float(calibrate(graph, arrays(2), method="minmax"), ["last"], "asked")
     result = inspect_graph(convert(graph, plan))
     work = [0, 8 * 27 * 192, 8 * 9 * 192, 4 * 8 * 192, 5 * 4 * 192]
     assert (result.inputs, result.outputs) == ({"data": (3, 12, 16)}, {"out": (5,)})

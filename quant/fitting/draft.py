@@ -1,0 +1,143 @@
+"""The float model while `auto` rewrites it, and the ways in which each layer could run."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import NamedTuple
+
+import numpy as np
+
+from ...runtime.graph import Graph
+from ...runtime.layer import Array, Layer, Shape
+from ...runtime.layers.convolution import Convolution
+from ...runtime.layers.weighted import Quantizable
+from ...runtime.threads import Item, Result, ordered_map
+from ..analysis import costs
+from ..analysis.scoring import Scorer
+from ..calibration.collect import Statistics
+from ..calibration.observer import Observation
+from ..data.samples import Samples
+from ..parallel.mapping import Progress
+from ..plan.decisions import Decision, Int8Layer, calibrated_layers, plannable_layers
+from .noise_model import NoiseModel, QParams, best_qparams
+
+
+@dataclass
+class Problem:
+    """A float model, what its samples showed, and what the user has settled."""
+
+    graph: Graph
+    shapes: dict[str, Shape]
+    scorer: Scorer
+    samples: Samples
+    statistics: Statistics
+    threads: int | None = None
+    progress: Progress | None = None
+    keep_blobs: Sequence[str] = ()
+    # Decisions that are not open: layers kept float, and scales that came with the model.
+    settled: Mapping[str, Decision] = field(default_factory=dict)
+    int8_share: float | None = None
+
+    def map(
+        self, stage: str, function: Callable[[Item], Result], items: Iterable[Item]
+    ) -> list[Result]:
+        items, results = list(items), []
+        for result in ordered_map(function, items, self.threads):
+            results.append(result)
+            if self.progress:
+                self.progress(stage, len(results), len(items))
+        return results
+
+
+class Cost(NamedTuple):
+    """Shares of the whole model: of its multiply-adds in float, and of its size and time added."""
+
+    float_work: float = 0
+    size: float = 0
+    time: float = 0
+
+
+class Candidate(NamedTuple):
+    """One way to run a layer: its float form, maybe behind a layer that it undoes, and its plan."""
+
+    layer: Layer
+    decision: Decision
+    # Beyond that of plain int8.
+    cost: Cost = Cost()
+    before: Layer | None = None
+
+    def install(self, graph: Graph) -> None:
+        old = graph.producer(self.layer.outputs[0])
+        if self.before:
+            graph.insert_before(old, self.before.copy())
+        graph.replace(old, self.layer.copy())
+
+
+class LayerInput:
+    """For the input x that was observed, a layer now reads `x * gain * stretch + zero`."""
+
+    def __init__(self, layer: Quantizable, seen: Observation) -> None:
+        self.layer, self.seen = layer, seen
+        self.model = NoiseModel(layer, seen)
+        self.gain: Array = np.ones(seen.channels, np.float32)
+        self.stretch, self.zero = 1.0, 0
+        # The layers that add the zero.
+        self.shifted_by: list[Layer] = []
+
+
+class Draft:
+    """A copy of the problem's model. Techniques may rewrite it, but never change its results."""
+
+    def __init__(
+        self,
+        problem: Problem,
+        names: Iterable[str],
+        fit: Callable[[Quantizable, Observation, float], Int8Layer],
+        vetoed: Iterable[str] = (),
+    ) -> None:
+        self.problem, self.shapes, self.fit = problem, problem.shapes, fit
+        self.graph = graph = problem.graph.copy()
+        # Blobs whose rewrite an earlier draft has shown to harm.
+        self.vetoed = set(vetoed)
+        # The layers that are open, and those whose weights must stay as their scales expect.
+        names = set(names)
+        self.layers = [x for x in plannable_layers(graph) if x.name in names]
+        self.frozen = {x for x in graph if isinstance(problem.settled.get(x.name), Int8Layer)}
+        seen, calibrated = problem.statistics.observations, calibrated_layers(self.layers)
+        inputs = problem.map("ranges", lambda x: LayerInput(x, seen[x.name]), calibrated)
+        self.inputs: dict[Layer, LayerInput] = {item.layer: item for item in inputs}
+        saved = sum(map(costs.weight_count, self.layers))
+        self._whole = Cost(
+            sum(costs.multiply_adds(x, self.shapes) for x in plannable_layers(graph)) or 1,
+            sum(map(costs.stored_bytes, graph)) - saved or 1,
+            costs.running_time(graph, self.shapes) or 1,
+        )
+
+    def cost(self, float_work: int = 0, size: int = 0, time: int = 0) -> Cost:
+        return Cost(*np.divide((float_work, size, time), self._whole).tolist())
+
+    @cached_property
+    def qparams(self) -> dict[Layer, QParams]:
+        """Each calibrated layer's, for the gains at the time when they are first asked for.
+
+        Convolutions that read one convolution share a scale, so that it can hand them int8.
+        Upstream's ncnn2int8 gives them all the first one's scale in any case.
+        """
+        groups: dict[object, list[LayerInput]] = {}
+        for layer, item in self.inputs.items():
+            origin = self.graph.origin(layer.inputs[0])
+            family = [self.graph.producer(origin), *self.graph.readers(origin)]
+            fusable = all(isinstance(member, Convolution) for member in family)
+            groups.setdefault(origin if fusable else layer, []).append(item)
+        chosen: dict[Layer, QParams] = {}
+        for group in groups.values():
+            best = best_qparams([(item.model, item.gain) for item in group])
+            chosen |= {item.layer: item.model.with_noise(item.gain, best) for item in group}
+        return chosen
+
+    def plain_int8(self, layer: Layer) -> Candidate:
+        if not (item := self.inputs.get(layer)):
+            return Candidate(layer, Int8Layer(tuple(layer.weight_scales())))
+        seen = item.seen.mapped(item.gain * item.stretch, item.zero)
+        scale = 1.0 if item.zero else float(np.float32(self.qparams[layer].scale))
+        return Candidate(layer, self.fit(item.layer, seen, scale))

@@ -1,0 +1,69 @@
+"""The constants that steer `auto`. benchmarks/sweep.py shows what each is worth."""
+
+import numpy as np
+
+# Ranges
+
+# Phones hold the input scale in fp16. This leaves it a factor of 4 to that format's end.
+MAX_SCALE = 2.0**14
+# Clipping errors all point one way and hit the strongest responses; rounding errors average out.
+CLIP_WEIGHT = 3.0
+# The share of the samples whose peaks show how a channel's tail goes on.
+TAIL_SHARE = 1 / 8
+# The largest surprise that was seen is more than the mean of those to come.
+TYPICAL_SURPRISE = 0.7
+# A channel that was nearly silent may wake up, so it is given this share of the median range.
+QUIET_RANGE = 1 / 16
+# The ranges that are tried, as multiples of the peak: in steps of half a dB.
+RANGES = np.geomspace(1 / 32, 8, 97)
+# The expected ratio of noise to signal at which a layer is of no use.
+RUINED_LAYER = 0.01
+
+# Equalization
+
+# The widest channel sets the step. A norm of this order stands in for that maximum: it is smooth,
+# and it leaves more headroom, and larger weights, to the channels that matter less.
+NORM_ORDER = 6
+# Keeps blobs and weights far from the ends of fp16.
+MAX_GAIN = 128
+
+# The zero shift and Scale layers
+
+# The levels that zero may go to. The middle comes first, so that it wins a tie.
+ZEROS = (0, -127, -120, -112, -96, -80, -64, -40, -20, 20, 40, 64, 96, 127)
+# Each must divide a layer's expected noise by this much to be considered.
+WORTH_A_SHIFT = 1.2
+WORTH_A_SCALE_LAYER = 2.0
+# A shifted blob's gain also goes into weights, which must stay well within fp16.
+SHIFT_GAINS = (2.0**-6, 2.0**11)
+# Near level 127, fp16 has steps of 1/16. That stays under int8's own rounding through a Scale
+# layer of this gain, and through a sum of this many terms.
+MOST_MAGNIFIED = 4
+MOST_FP16_TERMS = 256
+
+# GPTQ
+
+# Wider layers are cut into independent blocks, since the work grows with the width squared.
+MAX_BLOCK = 640
+# Few windows show correlations that are not there, and miss inputs that are seldom active. So
+# the damping grows with the columns per window, and a part of it is the mean input's variance.
+LEAST_DAMPING = 0.003
+DAMPING_PER_COLUMN = 0.25
+SHARED_DAMPING = 0.25
+
+# Mixed precision. Costs are shares of the whole model.
+
+# The most that may be spent, in float multiply-adds, bytes and time.
+MOST_FLOAT_WORK = 0.3
+MOST_GROWTH = 0.16
+MOST_DELAY = 0.12
+# How those three weigh against each other, and the dB that a whole model's worth must bring.
+COST_WEIGHTS = (1, 0.4, 1.5)
+PRICE_DB = 14
+# Under this ratio of noise to signal, 38 dB, there is little left to gain.
+ENOUGH = 10**-3.8
+# A model with this ratio, 10 dB, is of little use. The limits then give way, up to 25 dB.
+POOR = 0.1
+RESCUED = 10**-2.5
+# About what a fault of one of ncnn's float kernels does to the outputs.
+FAULT_NOISE = 0.01
