@@ -7,14 +7,13 @@ import numpy as np
 
 from ..kernels.dots import CELL_BYTES, DEPTH, Dot, has_sdot, needs_unsigned_input
 from ..kernels.gemm import STEP_BYTES, Gemm, Unrolling
-from ..kernels.jit import Kernel
 from ..kernels.program import Encoding
 from ..kernels.target import Target
-from ..kernels.window import DotWindow, Window
+from ..kernels.window import Window
 from .constants import derived
 from .lower_winograd import choose_tile_size, winograd_step
 from .nodes import Anchor, Convolution, Pool, Product, View
-from .packing import Columns, pack_depthwise, pack_depthwise_columns, pack_panels
+from .packing import Columns, pack_depthwise, pack_depthwise_stacks, pack_panels
 from .programs import Work
 from .steps import FLOATS, Argument, Format, Place, Step, natural_format, parts, power_of_two_below
 from .tiling import choose_columns, choose_rows, lookahead_pace
@@ -28,8 +27,6 @@ _SPAN_BYTES = 96 * 1024
 _MOST_TILES_PER_SPAN = 16
 _FEWEST_UNITS = 16
 _WINDOW_TILES = (8, 7, 5, 3, 1)
-# `DotWindow` is unrolled along both sides of the filter.
-_MOST_DOT_TAPS = 8
 
 
 class _Walk(NamedTuple):
@@ -66,14 +63,12 @@ def _window_step(
     height, out_width, channels = node.shape
     kernel, stride, dilation = node.window
     lanes = target.lanes * (4 // source.format.item_bytes if combine == "max" else 1)
-    by_columns = (
-        node.holds_sums and has_sdot(target) and channels >= 8 and max(kernel) <= _MOST_DOT_TAPS
-    )
-    if by_columns:
-        # The weights of a row, and the sums, must fit the registers.
-        lanes = 16 if max(kernel) <= 3 else 8
-    elif target.family == "arm":
-        lanes = max(lanes, 8)
+    stacked = 0
+    if node.holds_sums and has_sdot(target) and channels >= target.lanes:
+        stacked = min(kernel[0], DEPTH["bytes"])
+    if target.family == "arm":
+        # Several registers wide, as long as they hold a row of weights and the sums.
+        lanes = max(lanes, 16 if stacked and max(kernel) <= 3 else 8)
     width = min(power_of_two_below(channels), lanes)
     # The windows of one tile share their loads, which longer tiles do more of.
     pixels = min(
@@ -83,14 +78,12 @@ def _window_step(
     tiles = parts(out_width, pixels)
     program, words = work.bind()
     along = kernel[1], stride[1], dilation[1]
-    walk: Kernel = Window(combine, source.format.encoding, *along, pixels, width, program)
     weights: Argument = np.empty(0)
     if isinstance(node, Convolution):
-        weights = (pack_depthwise_columns if by_columns else pack_depthwise)(node.weight)
-    if by_columns:
-        walk = DotWindow(kernel[0], *along, pixels, width, program)
+        weights = (pack_depthwise_stacks if stacked else pack_depthwise)(node.weight)
+    stacks = stacked, stacked == kernel[0]
     return Step(
-        walk,
+        Window(combine, source.format.encoding, *along, pixels, width, program, *stacks),
         [
             *(source, weights, row * stride[0], row * dilation[0], pixel, kernel[0]),
             *(out_width, tiles, channels, *words),

@@ -141,9 +141,10 @@ def pack_depthwise(weight: Array) -> Packing:
     return Packing(weight, WEIGHT_TYPE[dot], np.arange(len(weight))[None], depth)
 
 
-def pack_depthwise_columns(weight: Array) -> Packing:
-    """From (channels, 1, h, w) to `DotWindow`'s (groups of four rows, w, channels, 4)."""
+def pack_depthwise_stacks(weight: Array) -> Packing:
+    """From (channels, 1, h, w) to (stacks of four rows, w, channels, 4), as `Window` has them."""
     height, width = weight.shape[2:]
-    columns = in_cells(np.arange(height * width).reshape(height, width).T, DEPTH["bytes"])
-    depth = columns.reshape(width, -1, DEPTH["bytes"]).swapaxes(0, 1).reshape(columns.shape)
-    return Packing(weight, np.int8, np.arange(len(weight))[None], depth)
+    tops = np.arange(0, height, DEPTH["bytes"])[:, None, None]
+    rows = np.clip(height - DEPTH["bytes"], 0, tops) + np.arange(DEPTH["bytes"])
+    depth = np.where((rows >= tops) & (rows < height), rows * width + np.arange(width)[:, None], -1)
+    return Packing(weight, np.int8, np.arange(len(weight))[None], depth.reshape(-1, DEPTH["bytes"]))
