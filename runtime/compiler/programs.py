@@ -27,8 +27,19 @@ class Work:
         return len(self._instructions) + len(self._stores)
 
     def apply(self, function: str, *operands: Any) -> int:
+        if function == "divide" and (x := self._sigmoid_operand(operands[1])) is not None:
+            return self.apply("multiply", operands[0], self.apply("sigmoid", x))
         self._instructions.append((function, *operands))
         return len(self._instructions) - 1
+
+    def _sigmoid_operand(self, register: int) -> int | None:
+        """The `x` of a register that holds 1 + exp(-x)."""
+        match self._instructions[register]:
+            case ("add", one, power) if self._instructions[one] == ("constant", 1.0):
+                name, *exponent = self._instructions[power]
+                if name == "exp" and self._instructions[exponent[0]][0] == "negative":
+                    return int(self._instructions[exponent[0]][1])
+        return None
 
     def number(self, value: float) -> int:
         # -0.0 equals 0.0, but is not the same operand.
@@ -80,8 +91,9 @@ class Work:
             how, words = describe(place)
             if how.inner == "every":
                 how = how._replace(inner="stride", step=1)
-            stores.append(Store(register, how, quantizes, nonnegative))
-            arguments += [*words, place.format.scale] if quantizes and place.format.scale else words
+            scale = place.format.scale if quantizes and place.format.scale != 1 else None
+            stores.append(Store(register, how, quantizes, nonnegative, scales=scale is not None))
+            arguments += words if scale is None else [*words, scale]
         return Program(tuple(instructions), tuple(stores)), arguments
 
 

@@ -14,6 +14,9 @@ _LN2_LOW = math.log(2) - _LN2_HIGH
 _EXP_LIMIT = 88.376
 # (exp(r) - 1) / r for |r| <= ln(2) / 2, fitted for the least relative error: 1e-7.
 _EXP_TERMS = (0.99999970, 0.49999148, 0.16667636, 0.04189794, 0.00829032)
+# 2^r is (r^2 + a + b r) / (r^2 + a - b r) for |r| <= 1/2, fitted likewise: 5e-7.
+_RATIO_A, _RATIO_B = 25.039107, 8.6778388
+_SIGMOID_LIMIT = 87.0
 
 
 def _polynomial(x: Value, terms: Sequence[float]) -> Value:
@@ -31,6 +34,17 @@ def exp(x: Value) -> Value:
     r = n.multiply_add(-_LN2_LOW, n.multiply_add(-_LN2_HIGH, x))
     two_to_n = (biased.view(I32) << _MANTISSA_BITS).view(FLOAT)
     return _polynomial(r, (1.0, *_EXP_TERMS)) * two_to_n
+
+
+def sigmoid(x: Value) -> Value:
+    """It has to divide anyway, so its exponential is a ratio, which takes half the work."""
+    x = x.min(_SIGMOID_LIMIT).max(-_SIGMOID_LIMIT)
+    biased = x.multiply_add(-1 / math.log(2), _ROUNDER + 127)
+    r = x.multiply_add(-1 / math.log(2), x.like(_ROUNDER + 127) - biased)
+    two_to_n = (biased.view(I32) << _MANTISSA_BITS).view(FLOAT)
+    even = r.multiply_add(r, _RATIO_A)
+    above, below = r.multiply_add(_RATIO_B, even), (-r).multiply_add(_RATIO_B, even)
+    return below / above.multiply_add(two_to_n, below)
 
 
 def log(x: Value) -> Value:
@@ -78,6 +92,7 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "sqrt": lambda x: x.intrinsic("sqrt"),
     "reciprocal": lambda x: x.like(1.0) / x,
     "exp": exp,
+    "sigmoid": sigmoid,
     "log": log,
     "tanh": tanh,
     "rint": rint,

@@ -32,12 +32,13 @@ class Access(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Its arguments are its access's, then the scale if it quantizes."""
+    """Its arguments are its access's, then the scale if it `scales` before it quantizes."""
 
     register: int
     access: Access
     quantizes: bool = False
     nonnegative: bool = False
+    scales: bool = False
 
 
 class Program(NamedTuple):
@@ -147,9 +148,8 @@ class Epilogue:
         while True:
             name, *operands = self.program.instructions[register]
             if name not in ("maximum", "minimum") or operands[1] not in self.fixed:
-                return Output(
-                    register, array, Quantizer(self.code.real(), clamps, store.nonnegative)
-                )
+                scale = self.code.real() if store.scales else self.code.constant(1, FLOAT)
+                return Output(register, array, Quantizer(scale, clamps, store.nonnegative))
             register = operands[0]
             clamps.insert(0, Clamp(name, self.fixed[operands[1]].lane(0)))
 
