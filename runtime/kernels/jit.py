@@ -50,10 +50,21 @@ def cache_folder() -> Path:
 
 def assembly(kernel: Kernel, target: Target) -> str:
     """The kernel's instructions, for any target whatever this CPU is."""
-    _llvm().initialize_all_targets()
-    _llvm().initialize_all_asmprinters()
+    _load_all_targets()
     machine = _machine(target, _TRIPLES.get(target.family))
     return machine.emit_assembly(_module(kernel, target, "kernel", machine))
+
+
+def foreign_object(text: str, triple: str, features: tuple[str, ...]) -> bytes:
+    """A module as a position-independent object, for a linker of any machine."""
+    _load_all_targets()
+    machine = _new_machine(features, triple, reloc="pic", codemodel="small", jit=False)
+    return machine.emit_object(_parsed(text, machine))
+
+
+def _load_all_targets() -> None:
+    _llvm().initialize_all_targets()
+    _llvm().initialize_all_asmprinters()
 
 
 def _load(kernel: Kernel, target: Target) -> int:
@@ -112,11 +123,15 @@ def _fingerprint() -> str:
 
 
 def _module(kernel: Kernel, target: Target, name: str, machine: Any) -> Any:
-    llvm = _llvm()
     code = Code(target.family)
     kernel.emit(code, target)
     # Windows wants large frames probed by a library call, which generated code cannot link to.
-    module = llvm.parse_assembly(code.module(name, '"no-stack-arg-probe" "no-builtins"'))
+    return _parsed(code.module(name, '"no-stack-arg-probe" "no-builtins"'), machine)
+
+
+def _parsed(text: str, machine: Any) -> Any:
+    llvm = _llvm()
+    module = llvm.parse_assembly(text)
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     module.verify()
     # Kernels are already unrolled and vectorised: only their variables need registers.
@@ -135,10 +150,12 @@ def _llvm() -> Any:
     return llvm
 
 
-def _new_machine(features: tuple[str, ...], triple: str | None) -> Any:
+def _new_machine(
+    features: tuple[str, ...], triple: str | None, jit: bool = True, **options: str
+) -> Any:
     llvm = _llvm()
     return llvm.Target.from_triple(triple or llvm.get_process_triple()).create_target_machine(
-        features=",".join(f"+{name}" for name in features), opt=2, jit=True
+        features=",".join(f"+{name}" for name in features), opt=2, jit=jit, **options
     )
 
 

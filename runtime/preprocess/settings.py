@@ -28,7 +28,7 @@ ALIGNMENTS = ("center", "start")
 MAX_INPUT_VALUES = 2**27
 
 _FORM_BY_CHANNELS = {1: "GRAY", 4: "RGBA"}
-_GREY_WEIGHTS = np.array([77, 150, 29], np.uint16)
+GREY_WEIGHTS = np.array([77, 150, 29], np.uint16)
 
 
 class Placement(NamedTuple):
@@ -196,12 +196,13 @@ class Preprocessing:
             planes.fill(self.pad_value)
         inside = planes[:, max(y, 0) :, max(x, 0) :][:, : pixels.shape[0], : pixels.shape[1]]
         if self.pixel_form == "GRAY":
-            pixels = (pixels[..., :3] @ _GREY_WEIGHTS >> 8)[..., None]
+            pixels = (pixels[..., :3] @ GREY_WEIGHTS >> 8)[..., None]
         for plane, channel in zip(inside, PIXEL_FORMS[self.pixel_form], strict=True):
             plane[...] = pixels[..., channel] if channel < pixels.shape[2] else 255
-        return self._normalise(planes)
+        return self.normalise(planes)
 
-    def _normalise(self, planes: Array) -> Array:
+    def normalise(self, planes: Array) -> Array:
+        """Apply the mean and the norm to float32 (c, h, w), in place."""
         mean = np.array(self.mean or [0], np.float32).reshape(-1, 1, 1)
         norm = np.array(self.norm or [1], np.float32).reshape(-1, 1, 1)
         # In this order, as ncnn's substract_mean_normalize.
@@ -212,7 +213,7 @@ class Preprocessing:
     @property
     def value_range(self) -> tuple[float, float]:
         """The lowest and the highest value that an input can hold."""
-        ends = self._normalise(np.tile(np.array([0, 255], np.float32), (self.channels, 1, 1)))
+        ends = self.normalise(np.tile(np.array([0, 255], np.float32), (self.channels, 1, 1)))
         return float(ends.min()), float(ends.max())
 
     def describe(self) -> str:
