@@ -3,7 +3,7 @@ import shlex
 import numpy as np
 import pytest
 
-from ncnnq.quant import Plan, calibrate, compare, quantize, read_table
+from ncnnq.quant import calibrate, compare, quantize, read_table
 from ncnnq.quant.comparison.layers.blame import keep_float_arguments
 from ncnnq.quant.convert import convert
 from ncnnq.quant.optimize import optimize
@@ -40,7 +40,7 @@ def test_figures_are_those_of_models_built_for_each_layer():
     assert not analysis.rescaled
     for found in analysis.layers:
         layer = layer_named(MODEL, found.name)
-        alone = convert(MODEL, Plan({found.name: plan.layers[found.name]}))
+        alone = convert(MODEL, make_plan(MODEL, {found.name: plan.layers[found.name]}))
         (blob,), inputs = layer.outputs, np.abs(blobs(MODEL, layer.inputs[0]))
         expected = blobs(MODEL, blob)
         assert found.own_sqnr_db == pytest.approx(sqnr(blobs(alone, blob), expected), abs=0.05)
