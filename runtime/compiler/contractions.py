@@ -68,8 +68,12 @@ def convolve_transposed(
     x: View, weight: Array, stride: Shape, dilation: Shape, groups: int = 1
 ) -> View:
     """One ordinary convolution makes every phase of the stride, and a copy weaves them."""
-    if not isinstance(weight, np.ndarray) or len(stride) != 2:
+    if not isinstance(weight, np.ndarray) or len(stride) > 2:
         raise Untraceable
+    if len(stride) == 1:
+        row = reshape(x, (x.layout.shape[0], 1, x.layout.shape[1]))
+        y = convolve_transposed(row, weight[:, :, None], (1, *stride), (1, *dilation), groups)
+        return reshape(y, (len(weight), y.layout.shape[2]))
     extent = [gap * (taps - 1) + 1 for taps, gap in zip(weight.shape[2:], dilation, strict=True)]
     taps = [math.ceil(size / step) for size, step in zip(extent, stride, strict=True)]
     outputs, per_group = len(weight), len(weight) // groups

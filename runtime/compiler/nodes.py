@@ -131,6 +131,14 @@ class Scan(Node):
         self.sources, self.next_state = sources, next_state
 
 
+class Rows(Node):
+    """The rows of a constant matrix at some indices, which are dense."""
+
+    def __init__(self, indices: View, table: Array) -> None:
+        super().__init__((*indices.layout.shape, table.shape[1]), [indices])
+        self.table = table
+
+
 class Geometry(NamedTuple):
     kernel: Shape
     stride: Shape

@@ -8,7 +8,7 @@ import numpy as np
 from ..kernels.elementwise import Combine
 from ..layer import Array, Shape
 from .layout import Layout, dense, dense_in_order
-from .nodes import Assembly, Constant, Map, Node, Reduction, Source, Untraceable, View
+from .nodes import Assembly, Constant, Map, Node, Reduction, Rows, Source, Untraceable, View
 
 Operand = View | Array | float
 
@@ -126,6 +126,12 @@ def quantize(view: View, scale: Operand) -> View:
     if isinstance(scale, View) or np.size(scale) > 1 or not 0 < np.min(scale) < math.inf:
         view, scale = elementwise("multiply", [view, scale]), 1.0
     return View(view.node, view.layout, float(np.min(scale)))
+
+
+def lookup(indices: View, table: Array) -> View:
+    if not isinstance(table, np.ndarray):
+        raise Untraceable
+    return whole(Rows(copy(indices, range(len(indices.layout.shape))), table))
 
 
 def reduce(view: View, axes: Sequence[int], combine: Combine, factor: float = 1.0) -> View:

@@ -8,6 +8,9 @@ border, or in their part of a concatenation. A copy is made only where that is i
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
+import numpy as np
+
+from ..kernels.lookup import Lookup
 from ..kernels.runner import Repeat
 from ..kernels.target import Target
 from .arena import plan_arena
@@ -16,10 +19,10 @@ from .job import FIRST_SLOT, Job
 from .layout import Layout, dense
 from .lower_anchors import anchor_step
 from .lower_loops import border_step, copy_step, elementwise_step, is_transposition, reduce_step
-from .nodes import Anchor, Assembly, Constant, Map, Node, Pool, Reduction, Scan, Source, View
+from .nodes import Anchor, Assembly, Constant, Map, Node, Pool, Reduction, Rows, Scan, Source, View
 from .operations import copy, whole
 from .programs import Work
-from .steps import FLOATS, Argument, Buffer, Format, Place, Step, natural_format
+from .steps import FLOATS, Argument, Buffer, Format, Place, Step, natural_format, power_of_two_below
 
 
 def schedule(
@@ -86,6 +89,8 @@ class _Scheduler:
             elif isinstance(head, Source | Constant):
                 for place in self._places[head]:
                     self._convert(head, place)
+            elif isinstance(head, Rows):
+                self._look_up(head)
             elif isinstance(head, Scan):
                 self._scan(head)
             else:
@@ -131,11 +136,24 @@ class _Scheduler:
             for part, start in zip(node.views, node.starts, strict=True):
                 self.write(part, place.with_layout(place.layout.box(start, part.layout.shape)))
 
-    def _scan(self, node: Scan) -> None:
+    def _dense_result(self, node: Node) -> Place:
+        """For a kernel that stores only dense floats. They are copied to the other places."""
         result = self.read(whole(node), FLOATS)
         for place in self._places[node]:
             if place != result:
                 self._convert(node, place)
+        return result
+
+    def _look_up(self, node: Rows) -> None:
+        result, indices = self._dense_result(node), self.read(node.views[0], FLOATS)
+        table = np.ascontiguousarray(node.table)
+        width = min(power_of_two_below(table.shape[1]), self._target.lanes)
+        kernel = Lookup("int8" if table.dtype == np.int8 else "float32", width)
+        arguments: list[Argument] = [indices, table, result, *table.shape]
+        self._add(Step(kernel, arguments, indices.layout.size, node.size / width))
+
+    def _scan(self, node: Scan) -> None:
+        result = self._dense_result(node)
         steps, (next_state,) = schedule(node.sources, [node.next_state], self._target)
         offsets, arena_bytes = plan_arena(steps, ())
         job = Job(steps, offsets)

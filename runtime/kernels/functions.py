@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 
+from ..layer import FP16_MAX
 from .ir import BOOL, FLOAT, I32, Value
 
 _MANTISSA_BITS = 23
@@ -76,6 +77,20 @@ def floor(x: Value) -> Value:
     return nearest - (nearest > x).to(FLOAT)
 
 
+def whole_numbers(x: Value) -> Value:
+    bits = x.view(I32)
+    is_bits = (bits > -(2**_MANTISSA_BITS)) & (bits < 2**_MANTISSA_BITS)
+    return is_bits.select(bits.to(FLOAT), FUNCTIONS["trunc"](x))
+
+
+def round_to_float16(x: Value) -> Value:
+    size = x.intrinsic("fabs")
+    # A float32 has 13 bits more, which a sum with 2^13 times the leading bit pushes out.
+    rounder = (size.view(I32) & 0x7F800000).view(FLOAT).max(2.0**-14).min(2.0**16) * 2.0**13
+    rounded = size + rounder - rounder
+    return (rounded > FP16_MAX).select(x.like(math.inf), rounded).intrinsic("copysign", x)
+
+
 FUNCTIONS: dict[str, Callable[..., Value]] = {
     "add": lambda a, b: a + b,
     "subtract": lambda a, b: a - b,
@@ -106,6 +121,9 @@ FUNCTIONS: dict[str, Callable[..., Value]] = {
     "equal": lambda a, b: a.equals(b),
     "not_equal": lambda a, b: a.differs(b),
     "where": lambda condition, a, b: condition.differs(0.0).select(a, b),
+    "whole_numbers": whole_numbers,
+    "round_to_float16": round_to_float16,
+    "round_to_bfloat16": lambda x: (x.view(I32) + 0x8000 & -0x10000).view(FLOAT),
     "to_float": lambda x: x.to(FLOAT),
 }
 

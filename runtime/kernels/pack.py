@@ -8,7 +8,7 @@ from .target import Target
 NumberType = Literal["int8", "int16", "float16", "float32"]
 # A float16 travels as its bits, since not every CPU converts one.
 _KIND: dict[NumberType, str] = {"int8": I8, "int16": I16, "float16": I16, "float32": FLOAT}
-_BYTES: dict[NumberType, int] = {"int8": 1, "int16": 2, "float16": 2, "float32": 4}
+ITEM_BYTES: dict[NumberType, int] = {"int8": 1, "int16": 2, "float16": 2, "float32": 4}
 
 
 def load_float(address: Value, stored: NumberType, width: int = 0) -> Value:
@@ -38,7 +38,7 @@ class Pack(NamedTuple):
     def emit(self, code: Code, target: Target) -> None:
         source, result, channels, depth, matrix = (code.address() for _ in range(5))
         filter_bytes, lanes, steps, points, point_bytes, sum_factor = code.integers(6)
-        item_bytes, cell_bytes = _BYTES[self.stored], self.cell * _BYTES[self.packed]
+        item_bytes, cell_bytes = ITEM_BYTES[self.stored], self.cell * ITEM_BYTES[self.packed]
         is_integer = self.stored == "int8" and self.packed in ("int8", "int16")
 
         def weight(address: Value, is_there: Value, as_float: bool) -> Value:
@@ -58,7 +58,7 @@ class Pack(NamedTuple):
                 start = filter_of(lane)
                 cell = [weight(start + at, there, not is_integer) for at, there in places]
                 for n, value in enumerate(cell):
-                    store(row + (lane * cell_bytes + n * _BYTES[self.packed]), value.splat(1))
+                    store(row + (lane * cell_bytes + n * ITEM_BYTES[self.packed]), value.splat(1))
                 if self.has_sums and is_integer:
                     total = panel + lane * 4
                     total.store(total.load(I32) + sum(cell[1:], cell[0]) * sum_factor.to(I32))

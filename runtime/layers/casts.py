@@ -6,28 +6,21 @@ import numpy as np
 
 from ..layer import Array, Floats, Int, Layer, Weight, register
 from .activations import FUSED
-from .primitives import multiply_add, quantize
+from .primitives import multiply_add, quantize, round_to_bfloat16, round_to_float16, whole_numbers
 from .weighted import per_channel
 
 
-def whole_numbers(x: Array) -> Array:
-    """A blob that ncnn reads as int32.
-
-    Here an input holds the numbers themselves, while a MemoryData holds their bits. The two cannot
-    be confused: as floats, the bits of small integers are subnormal or NaN.
-    """
-    bits = x.astype(np.float32).view(np.int32)
-    return np.where((bits > -(2**23)) & (bits < 2**23), bits, x.astype(np.int64))
-
-
 class Rescaling(Layer):
+    traced = True
+
     def spread(self, name: str, x: Array) -> Array:
         """A weight of one value, or one per channel. On a vector ncnn uses the first value only."""
         values = self.weights.get(name, np.zeros(1, np.float32))
         return per_channel(values[: x.shape[0] if x.ndim > 1 else 1], x.ndim)
 
     def dequantized(self, x: Array, scale_name: str) -> Array:
-        return multiply_add(whole_numbers(x), self.spread(scale_name, x), self.spread("bias", x))
+        sums = whole_numbers(x.astype(np.float32))
+        return multiply_add(sums, self.spread(scale_name, x), self.spread("bias", x))
 
 
 def _optional_bias(size: int) -> list[Weight]:
@@ -36,8 +29,6 @@ def _optional_bias(size: int) -> list[Weight]:
 
 @register
 class Quantize(Rescaling):
-    traced = True
-
     scale_data_size = Int(0, 1)
 
     def weight_layout(self) -> list[Weight]:
@@ -105,6 +96,8 @@ class NumberType(IntEnum):
 class Cast(Layer):
     """A 16-bit blob is held here as the float32 of the same value."""
 
+    traced = True
+
     type_from = Int(0)
     type_to = Int(1)
 
@@ -116,8 +109,7 @@ class Cast(Layer):
             case _, NumberType.FLOAT32:
                 return x.astype(np.float32)
             case NumberType.FLOAT32, NumberType.FLOAT16:
-                return x.astype(np.float16).astype(np.float32)
+                return round_to_float16(x.astype(np.float32))
             case NumberType.FLOAT32, NumberType.BFLOAT16:
-                bits = x.astype(np.float32).view(np.uint32)
-                return ((bits + 0x8000) & 0xFFFF0000).view(np.float32)
+                return round_to_bfloat16(x.astype(np.float32))
         raise self.error(f"ncnn cannot cast from type {self.type_from} to type {self.type_to}")

@@ -132,8 +132,6 @@ class ConvolutionDepthWise3D(_Grouped, Convolution3D):
 
 
 class _Deconvolution(_Window, Transposed):
-    traced = False
-
     output_pad_right = Int(18)
 
     @property
@@ -145,6 +143,10 @@ class _Deconvolution(_Window, Transposed):
 class Deconvolution1D(_Deconvolution):
     output_w = Int(20)
     dynamic_weight = Int(28)
+
+    @property
+    def traced(self) -> bool:  # type: ignore[override]
+        return self.has_stored_weight
 
     @property
     def output_pads(self) -> Shape:
@@ -163,6 +165,7 @@ class DeconvolutionDepthWise1D(_Grouped, Deconvolution1D):
 @register
 class Deconvolution3D(_Volume, _Deconvolution):
     input_count = (1, 1)
+    traced = False
 
     output_pad_bottom = Int(19, follows="output_pad_right")
     output_pad_behind = Int(20, follows="output_pad_right")

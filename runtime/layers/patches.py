@@ -7,12 +7,14 @@ import numpy as np
 from ..layer import Array, Float, Int, register
 from .axes import as_image, require_positive, require_size
 from .geometry import PlaneWindow, resolve_pads
-from .primitives import windows
+from .primitives import window_counts
 
 
 @register
 class Unfold(PlaneWindow):
     """A column for each window, and a row for each channel and tap."""
+
+    traced = True
 
     pad_value = Float(18)
 
@@ -24,8 +26,15 @@ class Unfold(PlaneWindow):
         pads = resolve_pads(self.pads, x.shape[1:], self.kernel, self.stride, self.dilation)
         require_size(self, x.shape, ((0, 0), *pads))
         x = np.pad(x, ((0, 0), *pads), constant_values=self.pad_value)
-        patches = windows(x, self.kernel, self.stride, self.dilation).transpose(0, 3, 4, 1, 2)
-        require_size(self, patches.shape)
+        counts = window_counts(x.shape[1:], self.kernel, self.stride, self.dilation)
+        require_size(self, (len(x), *self.kernel, *counts))
+        rows, columns = (
+            np.arange(taps)[:, None] * gap + np.arange(count) * step
+            for taps, gap, count, step in zip(
+                self.kernel, self.dilation, counts, self.stride, strict=True
+            )
+        )
+        patches = x.take(columns, axis=2).take(rows, axis=1).transpose(0, 1, 3, 2, 4)
         return patches.reshape(len(x) * math.prod(self.kernel), -1)
 
 

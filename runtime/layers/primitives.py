@@ -45,6 +45,35 @@ def multiply_add(x: Array, factor: float | Array, addend: float | Array) -> Arra
     return (x.astype(np.float64) * np.float32(factor) + np.float32(addend)).astype(np.float32)
 
 
+@_traceable
+def whole_numbers(x: Array) -> Array:
+    """A float32 blob that ncnn reads as int32, as the equal floats.
+
+    Here an input holds the numbers themselves, while a MemoryData holds their bits. The two cannot
+    be confused: as floats, the bits of small integers are subnormal or NaN.
+    """
+    bits = x.view(np.int32)
+    return np.where((bits > -(2**23)) & (bits < 2**23), bits.astype(np.float32), np.trunc(x))
+
+
+@_traceable
+def round_to_float16(x: Array) -> Array:
+    return x.astype(np.float16).astype(np.float32)
+
+
+@_traceable
+def round_to_bfloat16(x: Array) -> Array:
+    """Half away from zero, as ncnn does."""
+    return ((x.view(np.uint32) + 0x8000) & 0xFFFF0000).view(np.float32)
+
+
+@_traceable
+def lookup(indices: Array, table: Array) -> Array:
+    """The rows of `table` at these float `indices`, as float32. Those out of range are clamped."""
+    rows = np.nan_to_num(indices).clip(0, len(table) - 1).astype(np.int64)
+    return table.take(rows, axis=0, mode="clip").astype(np.float32, copy=False)
+
+
 def window_counts(sizes: Shape, kernel: Shape, stride: Shape, dilation: Shape) -> Shape:
     """How many whole windows fit along each axis."""
     extents = [step * (taps - 1) + 1 for taps, step in zip(kernel, dilation, strict=True)]

@@ -8,8 +8,7 @@ import numpy as np
 
 from ..layer import Array, Int, Shape, Weight, register
 from .activations import sigmoid
-from .casts import whole_numbers
-from .primitives import matmul, scan
+from .primitives import lookup, matmul, scan, whole_numbers
 from .products import ROWS, WHOLE, Matrix, SelfScaling, product
 
 FORWARD, REVERSE, BIDIRECTIONAL = range(3)
@@ -166,7 +165,6 @@ class LSTM(Recurrent):
 class Embed(SelfScaling):
     """Looks up a row of `weight` for each index. Indices out of range are clamped."""
 
-    traced = False
     input_rank = 1
 
     num_output = Int(0)
@@ -187,7 +185,7 @@ class Embed(SelfScaling):
 
     def forward(self, *inputs: Array) -> Array:
         table, scale = self.stored(self.matrices()[0])
-        indices = whole_numbers(inputs[0]).reshape(inputs[0].shape[-1])
-        rows = table.take(indices, axis=0, mode="clip")
+        indices = whole_numbers(inputs[0].astype(np.float32)).reshape(inputs[0].shape[-1])
+        rows = lookup(indices, table)
         rows = rows if scale is None else rows * (1 / scale)
         return rows + self.weights["bias"] if self.bias_term else rows

@@ -27,6 +27,7 @@ from .axes import (
     require_choice,
     require_inputs,
     require_size,
+    span,
 )
 from .expression import check_expression, evaluate_expression, inputs_read
 from .geometry import Pads
@@ -236,6 +237,7 @@ class CopyTo(_Region):
     """The first input, with the second written over a part of it."""
 
     input_count = (2, 2)
+    traced = True
 
     def forward(self, *inputs: Array) -> Array:
         x, patch = inputs
@@ -248,6 +250,11 @@ class CopyTo(_Region):
         else:
             corner = self.per_axis("{}offset", x.shape)
         sizes = [named_sizes(patch.shape)[letter] for letter in AXIS_LETTERS[x.ndim]]
-        y = x.copy()
-        y[self.box(corner, sizes, x.shape)] = patch.reshape(sizes)
+        box, y = self.box(corner, sizes, x.shape), patch.reshape(sizes)
+        # The patch grows to the full size along one axis at a time.
+        for axis in reversed(range(x.ndim)):
+            around, start, stop = x[box[:axis]], box[axis].start, box[axis].stop
+            before = [span(around, axis, 0, start)] if start else []
+            after = [span(around, axis, stop, x.shape[axis])] if stop < x.shape[axis] else []
+            y = np.concatenate([*before, y, *after], axis)
         return y

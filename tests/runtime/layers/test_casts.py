@@ -14,6 +14,7 @@ def check(x, *layers):
     graph = graph_of(*layers)
     expected = run_wheel(graph, {"x": x}, packing=False)["out"]
     assert_close(Net(graph).run({"x": x})["out"], expected, 1e-6)
+    assert "NumPy" not in [step.kernel for step in Net(graph).profile({"x": x}, repeats=1)]
 
 
 def widened(blob, type_from=NumberType.INT8):
@@ -48,6 +49,15 @@ def test_requantize(shape, count, activation, params):
 def test_cast(through):
     narrow = Cast("narrow", ["x"], ["y"], type_from=NumberType.FLOAT32, type_to=through)
     check(noise((3, 4, 8)), narrow, widened("y", through))
+
+
+def test_rounding_to_fp16_is_exact_at_ties_and_at_the_ends_of_its_range():
+    halves = np.arange(0x7C01, dtype=np.uint16).view(np.float16).astype(np.float32)
+    x = np.concatenate([halves, (halves[1:] + halves[:-1]) / 2, np.float32([65519, 65520, 3e38])])
+    x = np.concatenate([x, -x, np.nextafter(x, np.float32(0)), np.float32([np.nan])])
+    graph = graph_of(Cast("cast", ["x"], ["out"], type_from=1, type_to=2))
+    with np.errstate(over="ignore"):
+        np.testing.assert_array_equal(Net(graph).run({"x": x})["out"], x.astype(np.float16))
 
 
 def test_a_cast_that_ncnn_lacks_is_refused():
