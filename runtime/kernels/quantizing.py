@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from ..layers.primitives import ALMOST_HALF, INT8_MAX
-from .ir import BYTES, I8, I16, I32, Value, join, split
+from .ir import BYTES, FLOAT, I8, I16, I32, Value, join, split
 
 
 class Clamp(NamedTuple):
@@ -43,7 +43,7 @@ class Quantizer:
         high = self.high.splat(x.width)
         x = (x < high).select(x, high)
         x = x.max(self.low.splat(x.width)) if has_floor else x
-        whole = (x + ALMOST_HALF).to(I32) if self.nonnegative else _rounded(x)
+        whole = _rounded_on_x86(x) if x.code.family == "x86" else _rounded(x)
         # This clamp changes nothing, but it lets LLVM narrow with the CPU's saturating packs.
         limit = 2 ** (8 * BYTES[kind] - 1)
         return whole.min(limit - 1).max(-limit).to(kind)
@@ -51,6 +51,12 @@ class Quantizer:
 
 def _rounded(x: Value) -> Value:
     return (x + x.like(ALMOST_HALF).intrinsic("copysign", x)).to(I32)
+
+
+def _rounded_on_x86(x: Value) -> Value:
+    """It rounds ties to even. Setting the last bit moves a tie outwards, and no other past one."""
+    odd = (x.view(I32) | 1).view(FLOAT)
+    return x.code.call(f"llvm.lrint.v{x.width}i32.v{x.width}f32", [odd], I32, x.width)
 
 
 def _rounded_on_arm(x: Value) -> Value:
