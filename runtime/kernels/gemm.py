@@ -71,7 +71,7 @@ class Sums:
             inputs, start, stop = [x + stop for x in inputs], length * -1, stop.like(0)
         if unrolling.has_whole_loads:
             # One index for all rows is cheaper than the pointer for each that LLVM prefers.
-            with run.code.loop(start, stop, steps * cell, as_written=steps > 1) as offset:
+            with run.code.loop(start, stop, steps * cell, as_written=True) as offset:
                 self._add_steps([address + offset for address in inputs], steps)
                 if steps == 1:
                     ahead.advance()
