@@ -32,7 +32,7 @@ class Tail:
     """How far the channels go on one side of zero, on new samples as well as those seen.
 
     A sample's peak exceeds a `level` with some `chance`, by an exponential amount with the mean
-    `excess`. Each of the three has two rows. The first continues the channel's own highest peaks.
+    `excess`. Each of the three has two rows. The first continues its own top three peaks.
     The second is for surprises: late in a network, a channel can be quiet on every sample but
     those of one class. So each may do what any channel did that had been no louder until then.
     """
@@ -41,7 +41,7 @@ class Tail:
         peaks = np.sort(np.maximum(peaks, 0), axis=0).astype(np.float64)
         if len(peaks) == 1:
             peaks = peaks * [[0.75], [1]]
-        count = min(max(int(len(peaks) * settings.TAIL_SHARE), 3), len(peaks) - 1)
+        count = min(3, len(peaks) - 1)
         self.peak, runner_up, level = peaks[-1], peaks[-2], peaks[-1 - count]
         excess = (peaks[-count:] - level).mean(axis=0)
         active = self.peak > 0
@@ -51,9 +51,7 @@ class Tail:
         surprise = np.maximum.accumulate(self.peak[order])[no_louder - 1] - self.peak
         self.level = np.stack([level, self.peak])
         self.chance = np.stack([np.full(len(level), count), 1 / no_louder]) / len(peaks)
-        self.excess = np.stack(
-            [(excess + usual * self.peak) / 2, settings.TYPICAL_SURPRISE * surprise]
-        )
+        self.excess = np.stack([(excess + usual * self.peak) / 2, surprise])
         self.excess += 1e-3 * self.peak + 1e-60
         # A value that several samples reach exactly is a limit, such as ReLU6's or a pixel's.
         reached = (runner_up == self.peak.max()).sum() > 1

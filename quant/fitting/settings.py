@@ -8,10 +8,6 @@ import numpy as np
 MAX_SCALE = 2.0**14
 # Clipping errors all point one way and hit the strongest responses; rounding errors average out.
 CLIP_WEIGHT = 3.0
-# The share of the samples whose peaks show how a channel's tail goes on.
-TAIL_SHARE = 1 / 8
-# The largest surprise that was seen is more than the mean of those to come.
-TYPICAL_SURPRISE = 0.7
 # A channel that was nearly silent may wake up, so it is given this share of the median range.
 QUIET_RANGE = 1 / 16
 # The ranges that are tried, as multiples of the peak: in steps of half a dB.
@@ -30,9 +26,8 @@ MAX_GAIN = 128
 # The zero shift and Scale layers
 
 # The levels that zero may go to. The middle comes first, so that it wins a tie.
-ZEROS = (0, -127, -120, -112, -96, -80, -64, -40, -20, 20, 40, 64, 96, 127)
-# Each must divide a layer's expected noise by this much to be considered.
-WORTH_A_SHIFT = 1.2
+ZEROS = (0, -127, -112, -96, -64, -32, 32, 64, 127)
+# A Scale layer must divide a layer's expected noise by this much to be tried.
 WORTH_A_SCALE_LAYER = 2.0
 # A shifted blob's gain also goes into weights, which must stay well within fp16.
 SHIFT_GAINS = (2.0**-6, 2.0**11)
@@ -47,7 +42,6 @@ MOST_FP16_TERMS = 256
 MAX_BLOCK = 640
 # Few windows show correlations that are not there, and miss inputs that are seldom active. So
 # the damping grows with the columns per window, and a part of it is the mean input's variance.
-LEAST_DAMPING = 0.003
 DAMPING_PER_COLUMN = 0.25
 SHARED_DAMPING = 0.25
 

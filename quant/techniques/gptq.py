@@ -45,7 +45,7 @@ def covariance(inputs: Array) -> Array:
     rows, width = blocks.shape[1:]
     matrix = blocks.swapaxes(1, 2) @ blocks / rows
     diagonal = np.einsum("gii->gi", matrix)
-    damping = settings.LEAST_DAMPING + settings.DAMPING_PER_COLUMN * width / rows
+    damping = settings.DAMPING_PER_COLUMN * width / rows
     shared = settings.SHARED_DAMPING * diagonal.mean(axis=1, keepdims=True)
     # The last term is the variance of the input's own rounding.
     diagonal += damping * (diagonal + shared) + 1 / 12

@@ -121,7 +121,7 @@ def _shift(draft: Draft, region: Region) -> None:
     inputs = [draft.inputs[layer] for layer in region.readers]
     signs = {zero: sign for zero in settings.ZEROS if (sign := region.orientation(zero))}
     best = best_qparams([(item.model, item.gain) for item in inputs], list(signs))
-    pays = best.noise * settings.WORTH_A_SHIFT < sum(draft.qparams[x].noise for x in region.readers)
+    pays = best.noise < sum(draft.qparams[x].noise for x in region.readers)
     least, most = settings.SHIFT_GAINS
     if not (best.zero and pays and least <= best.scale <= most):
         return
