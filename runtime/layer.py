@@ -180,7 +180,9 @@ class Layer:
     shape_hints = Ints(30)
     feature_mask = Int(31)
 
-    def __init_subclass__(cls) -> None:
+    def __init_subclass__(cls, name: str = "") -> None:
+        """`name` is for a type such as rife.Warp, which no class statement can spell."""
+        cls.__name__ = name or cls.__name__
         members: dict[str, object] = {}
         for base in reversed(cls.__mro__):
             members.update(vars(base))

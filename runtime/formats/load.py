@@ -2,14 +2,25 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from ..compatibility.releases import DEFAULT_RELEASE
 from ..errors import ModelError, NcnnqError
 from ..files import StrPath
 from ..graph import Graph
-from .imported import Imported, Shapes, cut, input_layer, shapes_by_name
-from .ncnn import read_ncnn
+from .cutting import cut, fix_inputs
+from .imported import Constants, Imported, Shapes, input_layer, shapes_by_name
+from .ncnn import read_part
+
+
+@dataclass(frozen=True)
+class _Options:
+    shapes: Shapes | None
+    outputs: Sequence[str] | None
+    inputs: Sequence[str] | None
+    constants: Constants | None
+    release: int
 
 
 def _format_of(path: StrPath) -> str:
@@ -49,49 +60,50 @@ def import_model(
     *,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
+    inputs: Sequence[str] | None = None,
+    constants: Constants | None = None,
     release: int = DEFAULT_RELEASE,
 ) -> Imported:
     """Like `load_graph`, with the importer's notes and the scales of a quantized ONNX model."""
     path = model_path(path)
     reader = _import_onnx if _format_of(path) == ".onnx" else _import_param
-    imported = reader(path, shapes, outputs, release)
+    imported = reader(path, _Options(shapes, outputs, inputs, constants, release))
     imported.graph.path = path
     return imported
 
 
-def _import_onnx(
-    path: Path, shapes: Shapes | None, outputs: Sequence[str] | None, release: int
-) -> Imported:
+def _import_onnx(path: Path, options: _Options) -> Imported:
     from .metadata import read_metadata
     from .onnx import read_onnx
 
     try:
-        return read_onnx(path, shapes=shapes, outputs=outputs, release=release)
+        return read_onnx(path, **vars(options))
     except NcnnqError as error:
         # Where ncnn cannot leave the size free, the model's metadata may tell it.
-        settings = None if shapes else read_metadata(path).preprocessing
+        settings = None if options.shapes else read_metadata(path).preprocessing
         if settings and settings.shape:
             with suppress(NcnnqError):
                 size = settings.for_images().shape or ()
-                return read_onnx(path, shapes=size[::-1], outputs=outputs, release=release)
+                return read_onnx(path, **vars(replace(options, shapes=size[::-1])))
         raise error from None
 
 
-def _import_param(
-    path: Path, shapes: Shapes | None, outputs: Sequence[str] | None, release: int
-) -> Imported:
+def _import_param(path: Path, options: _Options) -> Imported:
     param, weights = model_files(path)
+    outputs, inputs = options.outputs or (), options.inputs or ()
     if _format_of(path) == ".pnnx.param":
         from .pnnx import read_pnnx
 
-        graph = read_pnnx(param, weights, shapes, release)
+        # Shapes of inner tensors mean nothing to it.
+        graph = read_pnnx(param, weights, None if inputs else options.shapes, options.release)
+        if outputs or inputs:
+            graph = cut(graph, outputs or graph.output_names, inputs)
     else:
-        graph = read_ncnn(param, weights)
-    if outputs:
-        graph = cut(graph, outputs)
-    for name, shape in shapes_by_name(shapes, graph.input_names).items():
+        graph = read_part(param, weights, outputs, inputs)
+    for name, shape in shapes_by_name(options.shapes, graph.input_names).items():
         old = graph.producer(name)
         graph.replace(old, input_layer(old.name, name, shape))
+    fix_inputs(graph, options.constants or {})
     return Imported(graph)
 
 
@@ -100,11 +112,16 @@ def load_graph(
     *,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
+    inputs: Sequence[str] | None = None,
+    constants: Constants | None = None,
     release: int = DEFAULT_RELEASE,
 ) -> Graph:
     """Read a .param with the .bin beside it, an .onnx or a .pnnx.param.
 
     `shapes` gives input sizes in ncnn's order, such as (c, h, w). `outputs` ends the graph at
-    these blobs. `release` is the ncnn release whose layers an importer may use.
+    these blobs, and `inputs` starts it at these. `constants` fixes inputs to values. `release` is
+    the ncnn release whose layers an importer may use.
     """
-    return import_model(path, shapes=shapes, outputs=outputs, release=release).graph
+    return import_model(
+        path, shapes=shapes, outputs=outputs, inputs=inputs, constants=constants, release=release
+    ).graph

@@ -1,11 +1,14 @@
 """An ncnn model: a .param and a .bin together."""
 
+import itertools
+from collections.abc import Sequence
 from pathlib import Path
 
-from ..errors import DataError, NcnnqError
+from ..errors import DataError, ModelError, NcnnqError
 from ..files import Readable, StrPath, check_outputs, is_stream, write_atomically
 from ..graph import Graph
-from .param import format_param, read_param
+from .cutting import cut
+from .param import Unknown, format_param, read_param
 from .weights import encode_weights, read_weights
 
 
@@ -14,6 +17,27 @@ def read_ncnn(param: Readable, weights: Readable) -> Graph:
     graph = read_param(param)
     read_weights(graph, weights)
     return graph
+
+
+def read_part(
+    param: Readable, weights: Readable, outputs: Sequence[str], inputs: Sequence[str]
+) -> Graph:
+    """The layers between these blobs, or all. The others may be of types that are not known."""
+    if not outputs and not inputs:
+        return read_ncnn(param, weights)
+    graph = read_param(param, keep_unknown=True)
+    outputs = outputs or graph.output_names
+    needed = graph.needed_for(outputs, known=inputs)
+    for layer in needed:
+        if isinstance(layer, Unknown):
+            raise ModelError(layer.complaint)
+    # Nothing says how many bytes an unknown layer has. Before needed weights, it must have none.
+    known = Graph(itertools.takewhile(lambda layer: not isinstance(layer, Unknown), graph))
+    if len(known) < len(graph) and all(x in known or not x.weight_layout() for x in needed):
+        read_weights(known, weights, whole=False)
+    else:
+        read_weights(graph, weights)
+    return cut(graph, outputs, inputs)
 
 
 def encode_ncnn(graph: Graph, *, fp16: bool = False) -> tuple[bytes, bytes]:

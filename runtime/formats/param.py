@@ -2,11 +2,14 @@
 
 import re
 from pathlib import Path
+from typing import TypeVar
 
 from ..errors import ModelError
 from ..files import Readable, read_lines, source_name
 from ..graph import Graph
 from ..layer import LAYER_TYPES, Layer, ParamValue, as_float32, layer_type
+
+LayerType = TypeVar("LayerType", bound=Layer)
 
 MAGIC = "7767517"
 MAX_LAYERS = 100_000
@@ -21,7 +24,13 @@ _WHOLE = re.compile(r"[-+]?[0-9]{1,10}")
 _DECIMAL = re.compile(r"[-+]?(([0-9]+\.?[0-9]*|\.[0-9]+)([eE][-+]?[0-9]+)?|inf)")
 
 
-def read_param(source: Readable) -> Graph:
+class Unknown(Layer):
+    """Holds the place of a layer whose type is not known, until that is cut off."""
+
+    complaint = ""
+
+
+def read_param(source: Readable, keep_unknown: bool = False) -> Graph:
     """The graph of a .param, still without weights."""
     name = source_name(source, "param")
     lines = read_lines(source, ".param file")
@@ -44,8 +53,20 @@ def read_param(source: Readable) -> Graph:
         try:
             graph.append(_parse_layer(line))
         except ModelError as error:
-            raise ModelError(f"{name}:{number}: {_torch_advice(name, line) or error}") from None
+            complaint = f"{name}:{number}: {_torch_advice(name, line) or error}"
+            if not keep_unknown or line.split()[0] in LAYER_TYPES:
+                raise ModelError(complaint) from None
+            graph.append(_placeholder(line, complaint))
     return graph
+
+
+def _placeholder(line: str, complaint: str) -> Unknown:
+    try:
+        layer, _ = _parse_wiring(_WORD.findall(line), Unknown)
+    except ModelError:
+        raise ModelError(complaint) from None
+    layer.complaint = complaint
+    return layer
 
 
 def _torch_advice(name: str, line: str) -> str | None:
@@ -57,21 +78,28 @@ def _torch_advice(name: str, line: str) -> str | None:
     instead = beside if beside.is_file() else "the .pnnx.param that pnnx writes, or an ONNX export"
     return (
         f"{kind} is a PyTorch operator that pnnx left in this file, and ncnn has no such layer. "
-        f"Give {instead} to ncnnq in its place, or register the layer with --plugin."
+        f"Give {instead} to ncnnq in its place, register the layer with --plugin, "
+        "or end the model before it with --outputs."
     )
 
 
-def _parse_layer(line: str) -> Layer:
-    words = _WORD.findall(line)
+def _parse_wiring(words: list[str], kind: type[LayerType]) -> tuple[LayerType, list[str]]:
+    """The layer with its name and blobs, and the words that are left."""
     if len(words) < 4 or not all(re.fullmatch("[0-9]{1,6}", word) for word in words[2:4]):
         raise ModelError("a layer line starts with a type, a name and two blob counts")
     inputs_end = 4 + int(words[2])
     outputs_end = inputs_end + int(words[3])
-    layer = layer_type(words[0])(words[1], words[4:inputs_end], words[inputs_end:outputs_end])
+    layer = kind(words[1], words[4:inputs_end], words[inputs_end:outputs_end])
     if len(words) < outputs_end:
         raise layer.error("the line names fewer blobs than it declares")
+    return layer, words[outputs_end:]
+
+
+def _parse_layer(line: str) -> Layer:
+    words = _WORD.findall(line)
+    layer, settings = _parse_wiring(words, layer_type(words[0]))
     declared = layer.declared_params
-    for word in words[outputs_end:]:
+    for word in settings:
         try:
             key, value = _parse_setting(word)
         except ValueError as error:

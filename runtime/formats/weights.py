@@ -51,8 +51,11 @@ class _Cursor:
         return array.reshape(weight.shape)
 
 
-def read_weights(graph: Graph, source: Readable) -> None:
-    """Give the graph's layers their arrays, as float32 or int8. A failure changes nothing."""
+def read_weights(graph: Graph, source: Readable, whole: bool = True) -> None:
+    """Give the graph's layers their arrays, as float32 or int8. A failure changes nothing.
+
+    Unless the graph is `whole`, the file may go on after them.
+    """
     name = source_name(source, "bin")
     cursor = _Cursor(read_bytes(source))
     loaded: dict[Layer, dict[str, Array]] = {}
@@ -67,7 +70,7 @@ def read_weights(graph: Graph, source: Readable) -> None:
                     f"{name} is too short for its .param: it ends {missing} bytes before the end "
                     f"of the {weight.name} of layer {layer.name} ({layer.type_name})"
                 ) from None
-    if surplus := len(cursor.content) - cursor.position:
+    if whole and (surplus := len(cursor.content) - cursor.position):
         last = next(reversed(loaded), None)
         place = f"after the last weights, those of layer {last.name}" if last else "unread"
         raise ModelError(f"{name} is too long for its .param: {surplus} bytes are left {place}")

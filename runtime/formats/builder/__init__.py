@@ -30,15 +30,32 @@ from .axes import (
 )
 from .core import Builder, Operand, Value, apply, ncnn_name
 from .dense import group_norm, layer_norm, linear, matmul, rms_norm
-from .elementwise import binary, clip, prelu, scale_channels, softplus, softsign, unary
+from .elementwise import (
+    binary,
+    clip,
+    equal,
+    greater,
+    negation,
+    nonzero,
+    prelu,
+    scale_channels,
+    softplus,
+    softsign,
+    unary,
+    where,
+)
 from .finish import finish
-from .layout import arrange, as_value, emit, reshape, squeeze, transpose, unsqueeze
+from .layout import arrange, as_value, emit, reshape, squeeze, swap_last, transpose, unsqueeze
+from .recurrent import Cell, recurrent
 from .sizes import Dim, Inexpressible, NeedsShape, Size
-from .spatial import adaptive_pooling, convolution, deconvolution, pooling, resize
+from .spatial import adaptive_pooling, convolution, deconvolution, dilated_pooling, pooling, resize
+from .transformer import as_numbers, attention, embedding, is_ids, lookup, rotary
+from .varying import filled, positions
 
 __all__ = [
     "END",
     "Builder",
+    "Cell",
     "Dim",
     "Inexpressible",
     "NeedsShape",
@@ -48,7 +65,9 @@ __all__ = [
     "adaptive_pooling",
     "apply",
     "arrange",
+    "as_numbers",
     "as_value",
+    "attention",
     "binary",
     "clip",
     "concat",
@@ -57,23 +76,35 @@ __all__ = [
     "cumulative_sum",
     "deconvolution",
     "depth_to_space",
+    "dilated_pooling",
+    "embedding",
     "emit",
+    "equal",
     "expand",
+    "filled",
     "finish",
     "flip",
+    "greater",
     "group_norm",
+    "is_ids",
     "layer_norm",
     "linear",
     "log_softmax",
+    "lookup",
     "matmul",
     "ncnn_name",
+    "negation",
+    "nonzero",
     "pad",
     "pooling",
+    "positions",
     "prelu",
+    "recurrent",
     "reduce",
     "reshape",
     "resize",
     "rms_norm",
+    "rotary",
     "scale_channels",
     "select",
     "softmax",
@@ -83,9 +114,11 @@ __all__ = [
     "split",
     "squeeze",
     "strided_slice",
+    "swap_last",
     "take",
     "tile",
     "transpose",
     "unary",
     "unsqueeze",
+    "where",
 ]

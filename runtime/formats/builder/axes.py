@@ -2,10 +2,12 @@
 
 import itertools
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
 
+from ...layers.axes import AXIS_LETTERS
 from ...layers.reduction import Reduce
 from .core import Axes, Operand, Value, apply, check_size
 from .elementwise import binary, broadcast_shapes, unary, with_rank
@@ -13,14 +15,17 @@ from .layout import (
     arrange,
     arrange_array,
     emit,
+    grouped_shape,
     isolating,
     natural_groups,
     reshape,
     resized,
     squeeze,
     transpose,
+    unsqueeze,
 )
-from .sizes import Dim, Inexpressible, NeedsShape, derived, expression, is_fixed, product
+from .sizes import Dim, Inexpressible, NeedsShape, decided, derived, expression, is_fixed, product
+from .varying import filled, reference
 
 END = 2**31 - 1
 MAX_PIECES = 256
@@ -32,6 +37,9 @@ def crop(x: Value, axis: int, start: Dim, stop: Dim = END) -> Value:
     """`x[start:stop]` along `axis`, with Python's meaning of negative and large bounds."""
     axis = x.axis(axis)
     size = x.shape[axis]
+    if isinstance(start, int) and start >= 0 and not is_fixed(stop):
+        with suppress(NeedsShape):
+            return _crop_by_reference(x, axis, start, stop)
     length = derived(lambda n, a, b: len(range(n)[a:b]), size, start, stop)
     if is_fixed(size, start, stop):
         if length == size:
@@ -57,6 +65,22 @@ def crop(x: Value, axis: int, start: Dim, stop: Dim = END) -> Value:
     return emit("Crop", [x], resized(x.shape, {axis: length}), groups, (), blobs[1:], **bounds)
 
 
+def _crop_by_reference(x: Value, axis: int, start: int, stop: Dim) -> Value:
+    """A Crop to the shape of another blob, which unlike a shape expression is in every release."""
+    # A table is taken to be long enough, as one of positions must be.
+    if x.producer.type_name == "MemoryData" and decided(lambda end: end > 0, stop):
+        length = stop - start if start else stop
+    else:
+        length = derived(lambda n, b: len(range(n)[start:b]), x.shape[axis], stop)
+    if length == x.shape[axis]:
+        return x
+    groups = isolating(x, [axis])
+    shape = resized(x.shape, {axis: stop if length == stop else length})
+    like = reference(x.builder, grouped_shape(shape, groups))
+    offset = {f"{AXIS_LETTERS[len(groups)][groups.index((axis,))]}offset": start}
+    return emit("Crop", [arrange(x, groups)], shape, groups, (), [like], **offset)
+
+
 def strided_slice(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> Value:
     """`x[start:stop:step]` along `axis`."""
     axis = x.axis(axis)
@@ -77,6 +101,11 @@ def strided_slice(x: Value, axis: int, start: Dim, stop: Dim, step: int = 1) -> 
 
 
 def flip(x: Value, axis: int) -> Value:
+    size = x.shape[axis]
+    if isinstance(size, int) and not x.builder.has("Flip"):
+        # A reflection holds the axis backwards.
+        border = [(0, size - 1 if other == axis else 0) for other in range(x.ndim)]
+        return crop(pad(x, border, "reflect"), axis, size - 1)
     groups = isolating(x, [axis])
     return apply("Flip", arrange(x, groups), axes=[groups.index((axis,))])
 
@@ -166,7 +195,10 @@ def pad(
 
 def tile(x: Value, repeats: Sequence[Dim]) -> Value:
     for axis, count in enumerate(repeats):
-        if count != 1:
+        if not is_fixed(count):
+            copies = expand(unsqueeze(x, [axis]), (count, *[1] * (x.ndim - axis)))
+            x = reshape(copies, resized(x.shape, {axis: x.shape[axis] * count}))
+        elif count != 1:
             groups = isolating(x, [axis])
             shape = resized(x.shape, {axis: x.shape[axis] * int(count)})
             place = groups.index((axis,))
@@ -177,11 +209,16 @@ def tile(x: Value, repeats: Sequence[Dim]) -> Value:
 def expand(x: Value, shape: Sequence[Dim]) -> Value:
     full = broadcast_shapes(x.shape, tuple(shape))
     x = with_rank(x, len(full))
-    return tile(x, [size if dim == 1 else 1 for dim, size in zip(x.shape, full, strict=True)])
+    repeats = [size if dim == 1 else 1 for dim, size in zip(x.shape, full, strict=True)]
+    if is_fixed(*repeats):
+        return tile(x, repeats)
+    return binary("add", x, filled(x.builder, repeats, 0, near=[x.blob]))
 
 
-def reduce(name: str, x: Value, axes: Sequence[int], keepdims: bool = True) -> Value:
-    """sum, asum, sumsq, mean, max, min, prod, l2 or log_sum over `axes`."""
+def reduce(
+    name: str, x: Value, axes: Sequence[int], keepdims: bool = True, factor: float = 1
+) -> Value:
+    """sum, asum, sumsq, mean, max, min, prod, l2 or log_sum over `axes`. Sums take a `factor`."""
     axes = sorted({x.axis(axis) for axis in axes})
     long = [axis for axis in axes if x.shape[axis] != 1]
     shape = resized(x.shape, dict.fromkeys(axes, 1))
@@ -195,6 +232,7 @@ def reduce(name: str, x: Value, axes: Sequence[int], keepdims: bool = True) -> V
         else:
             params: dict[str, Any] = {"reduce_all": 0, "keepdims": 1, "fixbug0": 1}
             params["axes"] = places or [0]
+            params |= {"coeff": factor} if factor != 1 else {}
             x = emit("Reduction", [x], shape, groups, operation=Reduce[name.upper()], **params)
     return x if keepdims else squeeze(x, axes)
 

@@ -1,7 +1,9 @@
 """The graph under construction, and the tensors that live in its blobs."""
 
+import itertools
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -14,6 +16,11 @@ from ...layer import Array, Layer, layer_type
 from ...layers.axes import AXIS_LETTERS, MAX_BLOB_VALUES, MAX_RANK
 from ..imported import input_layer
 from .sizes import Dims, Inexpressible, Size, is_fixed
+
+_FIRST_RELEASES = {"Flip": 20250916, "RMSNorm": 20240820, "SDPA": 20260526, "RotaryEmbed": 20260526}
+
+# fp16 holds each whole number up to this one.
+FP16_WHOLE_NUMBERS = 2048
 
 Axes = tuple[int, ...]
 # For each axis of a blob, the tensor's axes that are merged into it, outermost first.
@@ -71,13 +78,27 @@ class Builder:
         self.labels: dict[str, str] = {}
         self.shared: set[str] = set()
         self.stored: dict[str, Dims] = {}
+        # Results that all who need them share, by how they were made.
         self.rearranged: dict[tuple[Any, ...], Value] = {}
+        # While the graph is finished: each output's blob, and how often each blob is read.
+        self.outputs: dict[str, str] = {}
+        self.readers: Counter[str] = Counter()
+        self._serials = itertools.count()
+
+    def has(self, kind: str) -> bool:
+        """Whether the release that the graph is for has this type of layer."""
+        return self.release >= _FIRST_RELEASES[kind]
+
+    def whole(self, blob: str) -> Value:
+        """The blob as a tensor of its own shape."""
+        stored = self.stored[blob]
+        return self.view(blob, stored, stored, [(axis,) for axis in range(len(stored))])
 
     def input(self, name: str, shape: Sequence[int | Size], axes: Sequence[int]) -> Value:
         """An input whose blob has these `axes` of `shape`. The others must have size 1."""
         stored = tuple(shape[axis] for axis in axes) or (1,)
         check_size(stored)
-        blob = self._next_blob()
+        blob = self.next_blob()
         stated = tuple(map(int, stored)) if is_fixed(*stored) else ()
         self.graph.append(input_layer(name, blob, stated))
         self.labels[blob] = name
@@ -100,7 +121,7 @@ class Builder:
         **params: Any,
     ) -> list[str]:
         """Append a layer, with its `weights` in the order of the .bin. Gives its blobs."""
-        outputs = [f"{self._next_blob()}.{index}" for index in range(output_count)]
+        outputs = [f"{self.next_blob()}.{index}" for index in range(output_count)]
         layer = layer_type(kind)(self.scope, inputs, outputs, **params)
         layer.validate()
         for weight, array in zip(layer.weight_layout(), weights, strict=True):
@@ -136,8 +157,8 @@ class Builder:
         if x.long_axes == tuple(sorted(x.long_axes)):
             self.labels.setdefault(x.blob, name)
 
-    def _next_blob(self) -> str:
-        return f"#{len(self.graph)}"
+    def next_blob(self) -> str:
+        return f"#{next(self._serials)}"
 
 
 def complete_order(axes: Sequence[int], rank: int) -> Axes:

@@ -7,9 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from ...layer import FLOAT_MAX, Array
-from ...layers.arithmetic import Binary
+from ...layers.arithmetic import Binary, BinaryOp
 from ...layers.axes import MAX_RANK
-from ...layers.elementwise import Unary
+from ...layers.elementwise import Unary, UnaryOp
 from ...layers.matrix import Gemm
 from ...layers.normalization import LayerNorm, RMSNorm
 from ...layers.weighted import per_channel
@@ -28,7 +28,7 @@ from .sizes import Dims, Inexpressible, is_fixed
 
 # As Gemm's `constant_broadcast_type_C`: one row, which is added to each.
 ROW_C = 4
-_TINY = float(np.finfo(np.float32).tiny)
+_UNBOUNDED = (Unary.EXP, Unary.LOG, Unary.LOG10, Unary.RECIPROCAL, Unary.RSQRT, Unary.TAN)
 
 
 def unary(name: str, x: Value) -> Value:
@@ -110,6 +110,66 @@ def softsign(x: Value) -> Value:
     return binary("div", x, binary("add", unary("abs", x), 1))
 
 
+def greater(a: Operand, b: Operand) -> Value:
+    """Like each comparison here, it gives the floats 0 and 1."""
+    return apply("Threshold", binary("sub", a, b))
+
+
+def equal(a: Operand, b: Operand) -> Value:
+    return negation(greater(unary("abs", binary("sub", a, b)), 0))
+
+
+def negation(condition: Value) -> Value:
+    return binary("sub", 1, condition)
+
+
+def nonzero(magnitude: Value) -> Value:
+    """`magnitude` with 1 in the place of 0, to divide by."""
+    return binary("max", magnitude, negation(greater(magnitude, 0)))
+
+
+def where(condition: Operand, a: Operand, b: Operand) -> Value:
+    """`a` where `condition` is 1, and `b` where it is 0. One of the three must be computed."""
+    if any(isinstance(x, Value) and _may_be_infinite(x) for x in (a, b)):
+        # A product with 0 would turn an infinity that is not chosen into NaN.
+        if isinstance(condition, Value):
+            gate = binary("mul", binary("sub", condition, negation(condition)), FLOAT_MAX)
+            gates: list[Operand] = [gate, unary("neg", gate)]
+        else:
+            gates = [np.where(condition, limit, -limit) for limit in (FLOAT_MAX, -FLOAT_MAX)]
+        return binary("max", _combined("min", a, gates[0]), _combined("min", b, gates[1]))
+    opposite = _combined("sub", 1, condition)
+    sides = [x if isinstance(x, Value) else np.clip(x, -FLOAT_MAX, FLOAT_MAX) for x in (a, b)]
+    return binary(
+        "add", _combined("mul", sides[0], condition), _combined("mul", sides[1], opposite)
+    )
+
+
+def _combined(name: str, a: Operand, b: Operand) -> Operand:
+    """Like `binary`, for operands that may both be constants."""
+    if isinstance(a, Value) or isinstance(b, Value):
+        return binary(name, a, b)
+    function = {"min": np.minimum, "sub": np.subtract, "mul": np.multiply}[name]
+    return np.asarray(function(np.asarray(a, np.float32), np.asarray(b, np.float32)))
+
+
+def _may_be_infinite(x: Value) -> bool:
+    """Whether `x` comes by arithmetic from a quotient, a logarithm or the like."""
+    pending, seen = [x.producer], set()
+    while pending:
+        layer = pending.pop()
+        if isinstance(layer, UnaryOp) and layer.op_type in _UNBOUNDED:
+            return True
+        if isinstance(layer, BinaryOp):
+            divides = layer.op_type == Binary.DIV and not layer.with_scalar
+            if divides or layer.op_type in (Binary.RDIV, Binary.POW, Binary.RPOW):
+                return True
+        if isinstance(layer, UnaryOp | BinaryOp) and layer not in seen:
+            seen.add(layer)
+            pending += map(x.builder.graph.producer, layer.inputs)
+    return False
+
+
 def broadcast_shapes(*shapes: Dims) -> Dims:
     result = []
     for dims in itertools.zip_longest(*(shape[::-1] for shape in shapes), fillvalue=1):
@@ -148,13 +208,18 @@ def _with_constant(name: str, x: Value, constant: Array, shape: Dims) -> Value:
 
 
 def _power(x: Value, exponent: Operand) -> Value:
-    """ncnn's vectorised pow takes a logarithm, so it is wrong for a base of 0 or less."""
+    """ncnn's vectorised pow takes a logarithm, so it is wrong for a base of 0 or less.
+
+    Such bases are set aside by a mask: a tiny floor would be 0 in fp16.
+    """
     if not isinstance(exponent, Value) and np.size(exponent) == 1:
         number = np.asarray(exponent).item()
         if number == 0.5:
             return unary("sqrt", x)
         if number % 1:
-            return _broadcast("pow", binary("max", x, _TINY), number)
+            positive = greater(x, 0)
+            base = binary("max", x, negation(positive))
+            return binary("mul", _broadcast("pow", base, number), positive)
         if number < 0:
             return unary("reciprocal", _power(x, -number))
         if 0 < number <= 64:
@@ -163,7 +228,9 @@ def _power(x: Value, exponent: Operand) -> Value:
             even = unary("square", _power(x, number // 2))
             return binary("mul", even, x) if number % 2 else even
     exponent = as_value(x.builder, exponent)
-    magnitude = _broadcast("pow", binary("max", unary("abs", x), _TINY), exponent)
+    magnitude = _broadcast("pow", nonzero(size := unary("abs", x)), exponent)
+    vanishes = binary("mul", negation(greater(size, 0)), greater(exponent, 0))
+    magnitude = binary("mul", magnitude, negation(vanishes))
     # -2 for an odd power of a negative base, else 0.
     parity = binary("sub", unary("cos", binary("mul", exponent, np.pi)), 1)
     flip = binary("mul", apply("Threshold", unary("neg", x)), parity)
@@ -203,7 +270,7 @@ def _as_row_weights(x: Value, scale: Array, shift: Array) -> Value | None:
         scale, shift = (arrange_array(np.broadcast_to(v, full), [row]) for v in (scale, shift))
     scale, shift = scale.ravel(), shift.ravel()
     twin = layer.copy()
-    twin.outputs = [f"{x.blob}+{len(x.builder.graph)}"]
+    twin.outputs = [x.builder.next_blob()]
     gain, bias = ("B", "C") if isinstance(twin, Gemm) else ("gamma", "beta")
     if (scale != 1).any():
         twin.weights[gain] = twin.weights[gain] * per_channel(scale, twin.weights[gain].ndim)

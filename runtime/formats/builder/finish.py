@@ -10,6 +10,10 @@ from ...layers.wiring import Input, Split
 from .activations import recognise_activations
 from .core import Axes, Builder, Value, ncnn_name
 from .layout import arrange
+from .masks import soften_masks
+from .multihead import fuse_multihead, fuse_sdpa
+from .portable import keep_to_three_axes, spell_out
+from .rewriting import rewrite
 
 
 def output_axes(x: Value, batched: bool) -> Axes:
@@ -24,14 +28,29 @@ def output_axes(x: Value, batched: bool) -> Axes:
     return tuple(axes)
 
 
-def finish(builder: Builder, outputs: Mapping[str, Value], batched: bool = True) -> Graph:
-    """The graph that gives `outputs` under these names, in this order."""
-    graph = builder.graph
-    blobs = {}
+def finish(
+    builder: Builder, outputs: Mapping[str, Value], batched: bool = True, exact_masks: bool = False
+) -> Graph:
+    """The graph that gives `outputs` under these names, in this order.
+
+    With `exact_masks`, attention masks keep the constants that fp16 cannot hold.
+    """
     for name, x in outputs.items():
         builder.scope = name
-        blobs[name] = arrange(x, [(axis,) for axis in output_axes(x, batched)] or [()]).blob
-    recognise_activations(graph)
+        builder.outputs[name] = arrange(
+            x, [(axis,) for axis in output_axes(x, batched)] or [()]
+        ).blob
+    recognise_activations(builder.graph)
+    if not exact_masks:
+        builder.graph = Graph(builder.graph.needed_for(builder.outputs.values()))
+        soften_masks(builder.graph, set(builder.outputs.values()))
+    for rule in (fuse_multihead, fuse_sdpa, spell_out, keep_to_three_axes):
+        rewrite(builder, rule)
+    return _named(builder)
+
+
+def _named(builder: Builder) -> Graph:
+    graph, blobs = builder.graph, builder.outputs
     layers = graph.needed_for(blobs.values())
     read = {blob for layer in layers for blob in layer.inputs}
     names = {blob: ncnn_name(builder.labels[blob]) for blob in graph.input_names}

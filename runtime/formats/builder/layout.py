@@ -22,6 +22,11 @@ def transpose(x: Value, permutation: Sequence[int]) -> Value:
     return replace(x, shape=shape, order=tuple(axes.index(axis) for axis in x.order))
 
 
+def swap_last(x: Value) -> Value:
+    """`x` with its last two axes exchanged."""
+    return transpose(x, (*range(x.ndim - 2), -1, -2))
+
+
 def reshape(x: Value, shape: Sequence[Dim]) -> Value:
     """`x` in another shape. One size may be -1."""
     rest = product(x.shape) // (product(dim for dim in shape if dim != -1) or 1)

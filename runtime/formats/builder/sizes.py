@@ -51,6 +51,12 @@ class Size:
         """The `index`th independent size of a model's inputs."""
         return cls(first + index * step for first, step in _TRIALS)
 
+    def blobs(self) -> list[str]:
+        """The blobs that the formula reads."""
+        if self.formula[:1] == ("blob",):
+            return [self.formula[1]]
+        return [blob for item in self.formula if isinstance(item, Size) for blob in item.blobs()]
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Size) and self.samples == other.samples
 

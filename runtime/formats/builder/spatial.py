@@ -7,14 +7,18 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
-from ...layer import Array
+from ...layer import FLOAT_MAX, Array
 from ...layers.geometry import SAME_LOWER, SAME_UPPER, same_pads
-from .axes import crop, pad, reduce
+from ...layers.weighted import per_channel
+from .axes import END, crop, pad, reduce, strided_slice
 from .core import Axes, Value
 from .dense import linear
+from .elementwise import binary
 from .layout import arrange, emit, reshape
 from .sizes import Dim, Inexpressible, NeedsShape, derived, expression, is_fixed
+from .varying import reference
 
 # (before, after) for each spatial axis, or SAME_UPPER or SAME_LOWER.
 Padding = Sequence[tuple[int, int]] | int
@@ -121,6 +125,43 @@ def pooling(
     return y
 
 
+def dilated_pooling(
+    kind: Literal["max", "mean"],
+    x: Value,
+    kernel: Sequence[int],
+    stride: Sequence[int],
+    dilation: Sequence[int],
+    pads: Padding,
+    ceil_mode: bool = False,
+    count_pads: bool = False,
+) -> Value:
+    """ncnn's Pooling has no dilation, so each tap is a slice, one axis after the other."""
+    extents = [gap * (taps - 1) + 1 for taps, gap in zip(kernel, dilation, strict=True)]
+    borders = _explicit(pads, x, extents, stride, keep_same=False)
+    assert not isinstance(borders, int)
+    settings = zip(extents, stride, dilation, borders, strict=True)
+    for axis, (extent, step, gap, (before, after)) in enumerate(settings, start=2):
+        size, tail = x.shape[axis], 0
+        if ceil_mode and step > 1:
+            span = int(size) + before + after - extent
+            tail = -span % step if span + -span % step < int(size) + before else 0
+        if tail and kind == "mean" and count_pads:
+            raise Inexpressible("frameworks differ on what such an average counts past the border")
+        border = [(before, after + tail) if other == axis else (0, 0) for other in range(x.ndim)]
+        padded = pad(x, border, value=-FLOAT_MAX if kind == "max" else 0)
+        starts = range(0, extent, gap)
+        x, *taps = (strided_slice(padded, axis, n, n + 1 - extent or END, step) for n in starts)
+        for tap in taps:
+            x = binary("max" if kind == "max" else "add", x, tap)
+        if kind == "mean" and (count_pads or not before + after + tail):
+            x = binary("div", x, len(starts))
+        elif kind == "mean":
+            counted = np.pad(np.ones(int(size)), (before, after + tail))
+            windows = sliding_window_view(counted, extent)[::step, ::gap]
+            x = binary("div", x, per_channel(windows.sum(axis=1), x.ndim - axis))
+    return x
+
+
 def adaptive_pooling(kind: Literal["max", "mean"], x: Value, sizes: Sequence[int]) -> Value:
     if set(sizes) == {1}:
         return reduce(kind, x, range(2, x.ndim))
@@ -160,7 +201,11 @@ def resize(
         params |= {"output_height": sizes[0], "output_width": sizes[1]}
     assert sizes is not None
     if scales is None and not is_fixed(*sizes):
-        params["size_expr"] = expression(sizes[::-1], blobs)
+        try:
+            blobs.append(reference(x.builder, (None, *sizes)))
+            params["dynamic_target_size"] = 1
+        except NeedsShape:
+            params["size_expr"] = expression(sizes[::-1], blobs)
     return emit("Interp", [x], (*x.shape[:-2], *sizes), groups, (), blobs[1:], **params)
 
 

@@ -2,37 +2,47 @@
 
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from onnx import NodeProto, TensorProto
+from onnx import NodeProto
 
 from ...errors import ModelError
-from ..builder import Builder, Inexpressible, NeedsShape, Operand, Value, as_value, finish
+from ..builder import (
+    Builder,
+    Inexpressible,
+    NeedsShape,
+    Operand,
+    Value,
+    as_numbers,
+    as_value,
+    embedding,
+    finish,
+    ncnn_name,
+)
 from ..imported import Imported
 from . import operators as operators
-from .feeds import Feed, free_sizes
-from .folding import fold, is_random, measure
+from .feeds import Feed, free_sizes, is_view, shape_advice
+from .folding import fold, is_random, measure, size_type
+from .number_types import result_type, type_of
 from .patterns import History, match
 from .registry import OPERATORS, convert_node
 from .source import MALFORMED, Source, attributes, initializers, name_of, operator_of, reads
 
-# Whole numbers are held as floats. That is right until something computes with them.
-_KEEPING_INTEGERS = {"Identity", "Transpose", "Reshape", "Squeeze", "Unsqueeze", "Slice", "Gather"}
-_WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 _MEASURING = ("Shape", "Size")
+# An input of up to this many values may be a setting, such as a sample rate or an image size.
+_FEW = 8
 _UNSUPPORTED = "ncnn has no such operator"
 
 
 class Unconvertible(ModelError):
-    """Nodes stand in the way. With `needs_shape`, a fixed input size would clear some."""
-
-    def __init__(self, message: str, needs_shape: bool = False) -> None:
-        super().__init__(message)
-        self.needs_shape = needs_shape
+    """The model cannot be converted for these inputs."""
 
 
-def convert(source: Source, feeds: Sequence[Feed], release: int) -> Imported:
+def convert(
+    source: Source, feeds: Sequence[Feed], release: int, exact_masks: bool = False
+) -> Imported:
     walk = _Walk(source, feeds, release)
     walk.run(source.nodes)
     if walk.obstacles:
@@ -43,12 +53,13 @@ def convert(source: Source, feeds: Sequence[Feed], release: int) -> Imported:
             x = walk.tensors[name]
             if isinstance(x, np.ndarray) and x.dtype == object:
                 raise NeedsShape
-            outputs[name] = as_value(walk.builder, x)
-        graph = finish(walk.builder, outputs, is_batched(feeds))
+            outputs[name] = as_value(walk.builder, as_numbers(x))
+        graph = finish(walk.builder, outputs, is_batched(feeds), exact_masks)
     except Inexpressible as error:
-        raise Unconvertible(f"its outputs: {error}", isinstance(error, NeedsShape)) from None
+        advice = shape_advice(feeds) if isinstance(error, NeedsShape) else ""
+        raise Unconvertible(f"its outputs: {error}. {advice}".strip()) from None
     scopes = walk.builder.scopes.items()
-    types = {name: walk.types[scope] for name, scope in scopes if scope in walk.types}
+    types = {name: walk.operators[scope] for name, scope in scopes if scope in walk.operators}
     return Imported(graph, source_types=types)
 
 
@@ -61,12 +72,13 @@ class _Walk:
         self.source = source
         self.builder = Builder(release)
         # The operator type of each converted node, by its name.
-        self.types: dict[str, str] = {}
+        self.operators: dict[str, str] = {}
         self.tensors: dict[str, Any] = dict(source.constants)
         self.makers: dict[str, NodeProto] = {}
-        self.integers = {feed.name for feed in feeds if feed.dtype not in (np.float32, bool)}
-        # The tensors that depend on the inputs' values, converted or not.
-        self.computed = {feed.name for feed in feeds}
+        self.feeds = feeds
+        self.types = {feed.name: type_of(feed.dtype) for feed in feeds}
+        # For each tensor that depends on the inputs' values, converted or not, those inputs.
+        self.origins = {feed.name: {feed.name} for feed in feeds}
         self.obstacles: list[tuple[NodeProto, str]] = []
         self.needs_shape = False
         # The converted tensors that nodes which were not converted read.
@@ -83,11 +95,17 @@ class _Walk:
         free = free_sizes()
         for feed in feeds:
             self.tensors[feed.name] = self.builder.input(feed.name, feed.sizes(free), feed.axes)
+        # Token ids are looked up first, so that whatever needs their count can read it there.
+        for feed in feeds:
+            for name, table in feed.lookups.items():
+                self.builder.scope = name
+                with suppress(Inexpressible):
+                    embedding(self.tensors[feed.name], table)
 
     def run(self, nodes: Iterable[NodeProto]) -> None:
         for node in nodes:
-            if self._is_computed(node):
-                self.computed.update(node.output)
+            if origins := self._origins(node):
+                self.origins.update(dict.fromkeys(node.output, origins))
             known = [name for name in reads(node) if name in self.tensors]
             if len(known) == len(reads(node)):
                 try:
@@ -97,7 +115,7 @@ class _Walk:
                     self.needs_shape |= isinstance(error, NeedsShape)
                     malformed = "" if isinstance(error, ModelError) else "it is malformed: "
                     self.obstacles.append((node, f"{malformed}{error}"))
-            elif operator_of(node) not in (*OPERATORS, "If") and self._is_computed(node):
+            elif operator_of(node) not in (*OPERATORS, "If") and origins:
                 self.obstacles.append((node, _UNSUPPORTED))
             for name in known:
                 if isinstance(self.tensors[name], Value) and name in self.makers:
@@ -109,42 +127,69 @@ class _Walk:
             names.setdefault((operator_of(node), reason), []).append(name_of(node))
         lines = [f"{len(self.obstacles)} node(s) cannot be converted:"]
         lines += [f"  {kind}: {why}: {', '.join(nodes)}" for (kind, why), nodes in names.items()]
+        if settings := self._settings():
+            options = " ".join(f"--constant {ncnn_name(name)}=VALUE" for name in settings)
+            lines.append(f"If an input is a setting, fix it with {options}")
         if self.needs_shape:
-            lines.append("Fix the input size with --shape W,H,C.")
-        elif self.frontier:
+            lines.append(shape_advice(self.feeds))
+        elif self.frontier and not settings:
             lines.append(f"To end the model before them, use --outputs {','.join(self.frontier)}")
-        return Unconvertible("\n".join(lines), self.needs_shape)
+        return Unconvertible("\n".join(lines))
 
-    def _is_computed(self, node: NodeProto) -> bool:
-        return node.op_type not in _MEASURING and not self.computed.isdisjoint(reads(node))
+    def _settings(self) -> list[str]:
+        """The inputs of a few values that alone decide something which an obstacle reads."""
+        small = {
+            feed.name
+            for feed in self.feeds
+            if len(feed.shape) < 2 and all(dim and dim <= _FEW for dim in feed.shape)
+        }
+        read = (self.origins.get(name, set()) for node, _ in self.obstacles for name in reads(node))
+        found = {name for origins in read if origins <= small for name in origins}
+        return sorted(found) if len(found) < len(self.feeds) else []
+
+    def _origins(self, node: NodeProto) -> set[str]:
+        if node.op_type in _MEASURING:
+            return set()
+        return {feed for name in reads(node) for feed in self.origins.get(name, ())}
+
+    def _type(self, name: str) -> str:
+        x = self.tensors.get(name)
+        if not isinstance(x, np.ndarray):
+            return self.types.get(name, "float")
+        return size_type(x) if x.dtype == object else type_of(x.dtype)
 
     def _results(self, node: NodeProto) -> Sequence[Operand]:
         kind = operator_of(node)
         inputs = [self.tensors[name] if name else None for name in node.input]
         if kind in _MEASURING:
             return [measure(node, self.tensors[node.input[0]].shape)]
-        if kind == "If" and not isinstance(inputs[0], Value):
+        if kind == "If":
+            if isinstance(inputs[0], Value):
+                raise Inexpressible("ncnn cannot branch on a value that is computed")
             return self._branch(node, bool(inputs[0]))
         computed = any(isinstance(self.tensors[name], Value) for name in reads(node))
         if not computed and not is_random(node):
-            return fold(node, self.tensors, self.source.opset)
+            try:
+                return fold(node, self.tensors, self.source.opset)
+            except NeedsShape:
+                # It may still be computed at run time.
+                if kind not in OPERATORS:
+                    raise
+        self.builder.scope = name_of(node)
+        self.operators[name_of(node)] = node.op_type
+        types = [self._type(name) for name in node.input]
+        if kind in OPERATORS:
+            self.types.update(dict.fromkeys(node.output, result_type(node, types)))
+        if not is_view(node):
+            looked_up = {"Gather": 1, "RotaryEmbedding": 3}.get(kind)
+            inputs = [x if n == looked_up else as_numbers(x) for n, x in enumerate(inputs)]
+        matched = match(node, History(self.tensors, self.makers, self.followers))
+        if matched is not None:
+            return [matched]
         if kind not in OPERATORS:
             raise Inexpressible(_UNSUPPORTED)
-        from_integers = not self.integers.isdisjoint(node.input)
-        if from_integers and kind == "Cast" and attributes(node)["to"] in _WIDE_INTEGERS:
-            self.integers.update(node.output)
-            return [self.tensors[node.input[0]]]
-        if from_integers and kind not in (*_KEEPING_INTEGERS, "Cast", "DequantizeLinear"):
-            raise Inexpressible("ncnn has no integer arithmetic")
-        self.builder.scope = name_of(node)
-        self.types[name_of(node)] = node.op_type
-        if matched := match(node, History(self.tensors, self.makers, self.followers)):
-            return [matched]
         used = [self.readers[name] > 0 for name in node.output]
-        outputs = convert_node(self.builder, node, inputs, used, self.source.opset)
-        if kind in ("ArgMax", "ArgMin") or (from_integers and kind in _KEEPING_INTEGERS):
-            self.integers.update(node.output)
-        return outputs
+        return convert_node(self.builder, node, inputs, types, used, self.source.opset)
 
     def _branch(self, node: NodeProto, condition: bool) -> list[Operand]:
         graph = attributes(node)["then_branch" if condition else "else_branch"]
@@ -153,6 +198,8 @@ class _Walk:
         self.readers.update(name for inner in graph.node for name in reads(inner))
         for inner in graph.node:
             self._record(inner, self._results(inner))
+        for name, item in zip(node.output, graph.output, strict=True):
+            self.types[name] = self._type(item.name)
         return [self.tensors[item.name] for item in graph.output]
 
     def _record(self, node: NodeProto, results: Sequence[Operand]) -> None:

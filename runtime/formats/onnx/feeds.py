@@ -2,20 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 
 import numpy as np
-from onnx import NodeProto, ValueInfoProto, helper
+from onnx import NodeProto, TensorProto, ValueInfoProto, helper
 
 from ...errors import DataError, ModelError
 from ...layer import Array, Shape
-from ...layers.axes import MAX_RANK
+from ...layers.axes import AXIS_LETTERS, MAX_RANK
 from ..builder import Size, ncnn_name
 from ..imported import Shapes, shapes_by_name
-from .source import Source, attributes, widened
+from .evaluator import run_source
+from .source import WIDE_INTEGERS, Source, attributes, name_of, pruned, widened
 
 MAX_INPUT_VALUES = 2**26
+_RECURRENT = ("RNN", "GRU", "LSTM")
 _CHANNELS_FIRST = (0, 3, 1, 2)
 # What exporters put between an image and its first transpose or convolution.
 _PREPROCESSING = {
@@ -35,6 +38,17 @@ class Feed:
     axes: tuple[int, ...]
     # The blob's shape, if the user gave it.
     given: Shape | None = None
+    # What the model calls each axis's size, or "".
+    names: tuple[str, ...] = ()
+    # If it holds token ids, the tables that they are looked up in, by the name of each Gather.
+    lookups: Mapping[str, Array] = field(default_factory=dict)
+
+    def size_name(self, axis: int) -> str:
+        """The same for axes of several inputs that the model says are equally long."""
+        name = self.names[axis] if self.names else ""
+        return (
+            name if name.isidentifier() and self.names.count(name) == 1 else f"{self.name}:{axis}"
+        )
 
     @property
     def channels_last(self) -> bool:
@@ -52,8 +66,8 @@ class Feed:
         """For a model that was exported with a fixed batch: one sample of it."""
         return replace(self, shape=(1, *self.shape[1:]), axes=self.axes[1:])
 
-    def sizes(self, free: Iterator[Size]) -> tuple[int | Size, ...]:
-        return tuple(dim or next(free) for dim in self.shape)
+    def sizes(self, free: Mapping[str, Size]) -> tuple[int | Size, ...]:
+        return tuple(dim or free[self.size_name(axis)] for axis, dim in enumerate(self.shape))
 
     def to_blob(self, x: Array) -> Array:
         """An ONNX input as ncnn takes it."""
@@ -62,8 +76,21 @@ class Feed:
         return x.transpose(*dropped, *self.axes).reshape(shape).astype(np.float32)
 
 
-def free_sizes() -> Iterator[Size]:
-    return map(Size.free, itertools.count())
+def free_sizes() -> Mapping[str, Size]:
+    """A new size for each name."""
+    return defaultdict(map(Size.free, itertools.count()).__next__)
+
+
+def shape_advice(feeds: Sequence[Feed]) -> str:
+    """The options that would fix every size, or nothing if none varies."""
+    options = []
+    for feed in feeds:
+        if feed.varies:
+            letters = AXIS_LETTERS[len(feed.axes)].upper()
+            sizes = [str(feed.shape[axis] or n) for axis, n in zip(feed.axes, letters, strict=True)]
+            prefix = f"{ncnn_name(feed.name)}=" if len(feeds) > 1 else ""
+            options.append(f"--shape {prefix}{','.join(sizes[::-1])}")
+    return f"Fix the input size with {' '.join(options)}." if options else ""
 
 
 def plan_feeds(source: Source, shapes: Shapes | None) -> list[Feed]:
@@ -73,13 +100,37 @@ def plan_feeds(source: Source, shapes: Shapes | None) -> list[Feed]:
     if isinstance(shapes, Mapping):
         shapes = {ncnn_name(name): shape for name, shape in shapes.items()}
     given = {names[name]: shape for name, shape in shapes_by_name(shapes, list(names)).items()}
-    return [_plan_feed(source, item, given.get(item.name)) for item in source.inputs]
+    feeds = [_plan_feed(source, item, given.get(item.name)) for item in source.inputs]
+    feeds = [_without_inner_batch(source, feed, feeds) for feed in feeds]
+    for feed in feeds:
+        _check(feed)
+    return feeds
+
+
+def _without_inner_batch(source: Source, feed: Feed, feeds: Sequence[Feed]) -> Feed:
+    """A recurrent state is (layers, batch, features). Its batch is 1, as the other inputs' is."""
+    batches = {other.size_name(0) for other in feeds if other.shape and 0 not in other.axes}
+    if feed.axes != (0, 1, 2) or not feed.shape[0] or feed.shape[1] or not batches:
+        return feed
+    is_named = bool(feed.names and feed.names[1])
+    if feed.size_name(1) not in batches if is_named else not _is_recurrent(source.nodes):
+        return feed
+    if feed.given and len(feed.given) == 3:
+        return feed
+    return replace(feed, shape=(feed.shape[0], 1, feed.shape[2]), axes=(0, 2))
+
+
+def _is_recurrent(nodes: Iterable[NodeProto]) -> bool:
+    return any(
+        node.op_type in _RECURRENT or any(_is_recurrent(item.g.node) for item in node.attribute)
+        for node in nodes
+    )
 
 
 def _plan_feed(source: Source, item: ValueInfoProto, given: Shape | None) -> Feed:
     tensor = item.type.tensor_type
-    if not tensor.elem_type:
-        raise ModelError(f"its input {item.name} is not a tensor")
+    if tensor.elem_type in (TensorProto.UNDEFINED, TensorProto.STRING):
+        raise ModelError(f"its input {item.name} is not a tensor of numbers")
     if not tensor.HasField("shape") and not given:
         raise ModelError(f"its input {item.name} has no stated shape: give one with --shape")
     shape = [dim.dim_value if dim.dim_value > 0 else None for dim in tensor.shape.dim]
@@ -100,9 +151,28 @@ def _plan_feed(source: Source, item: ValueInfoProto, given: Shape | None) -> Fee
             channels = source.constants[node.input[1]].shape[1] * attributes(node).get("group", 1)
             shape[1] = shape[1] or channels
     dtype = widened(np.empty(0, helper.tensor_dtype_to_np_dtype(tensor.elem_type))).dtype
-    feed = Feed(item.name, dtype, tuple(shape), tuple(axes), given)
-    _check(feed)
-    return feed
+    names = tuple(dim.dim_param for dim in tensor.shape.dim)
+    lookups = _lookups(source, item.name) if dtype.kind in "iu" else {}
+    return Feed(item.name, dtype, tuple(shape), tuple(axes), given, names, lookups)
+
+
+def _lookups(source: Source, name: str) -> dict[str, Array]:
+    names, found = {name}, {}
+    for node in source.nodes:
+        if is_view(node) and node.input[0] in names:
+            names.update(node.output)
+        elif node.op_type == "Gather" and node.input[1] in names:
+            part = pruned(replace(source, outputs=[node.input[0]]))
+            if not part.inputs and not attributes(node).get("axis"):
+                [found[name_of(node)]] = run_source(part, {})
+    return found
+
+
+def is_view(node: NodeProto) -> bool:
+    """Whether the node leaves a row of whole numbers as it is."""
+    if node.op_type == "Cast":
+        return attributes(node)["to"] in WIDE_INTEGERS
+    return node.op_type in ("Identity", "Reshape", "Squeeze", "Unsqueeze", "Flatten")
 
 
 def _check(feed: Feed) -> None:
@@ -142,4 +212,4 @@ def _is_channels_last(shape: list[int | None], readers: list[NodeProto]) -> bool
 
 
 def _puts_time_first(node: NodeProto) -> bool:
-    return node.op_type in ("RNN", "GRU", "LSTM") and not attributes(node).get("layout")
+    return node.op_type in _RECURRENT and not attributes(node).get("layout")

@@ -69,6 +69,11 @@ def as_constant(items: Any) -> Array:
     return array.astype(np.float32 if any(map(_is_float, array.flat)) else np.int64)
 
 
+def size_type(sizes: Array) -> str:
+    """Whether an array of objects holds floats or whole numbers."""
+    return "float" if any(map(_is_float, sizes.flat)) else "int"
+
+
 def is_random(node: NodeProto) -> bool:
     """Such a node is no constant, whatever its inputs are."""
     return node.op_type.startswith(("Random", "Bernoulli", "Multinomial"))

@@ -1,7 +1,8 @@
 """From an ONNX model to a checked ncnn graph."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 from onnx import ModelProto
@@ -9,11 +10,14 @@ from onnx import ModelProto
 from ...compatibility.releases import DEFAULT_RELEASE
 from ...errors import ModelError, NcnnqError
 from ...files import StrPath
+from ...graph import Graph
 from ..builder import ncnn_name
-from ..imported import Imported, Shapes, input_layer
-from .check import check_conversion
+from ..imported import Constants, Imported, Shapes, input_layer
+from .check import Mismatch, check_conversion, rounding_trials
 from .convert import Unconvertible, convert
-from .feeds import Feed, plan_feeds
+from .cutting import fix_inputs, start_at
+from .feeds import Feed, plan_feeds, shape_advice
+from .integers import as_qdq
 from .qdq import carry_over, dequantize
 from .source import MALFORMED, Source, load_model, read_source
 
@@ -23,16 +27,26 @@ def read_onnx(
     *,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
+    inputs: Sequence[str] | None = None,
+    constants: Constants | None = None,
     release: int = DEFAULT_RELEASE,
     check: bool = True,
 ) -> Imported:
     """Convert an .onnx file, and unless told otherwise compare the result with it.
 
-    `shapes` gives input sizes in ncnn's order. `outputs` ends the model at these tensors.
+    The options are those of `load_graph`.
     """
     model = load_model(path)
     try:
-        return import_onnx(model, shapes=shapes, outputs=outputs, release=release, check=check)
+        return import_onnx(
+            model,
+            shapes=shapes,
+            outputs=outputs,
+            inputs=inputs,
+            constants=constants,
+            release=release,
+            check=check,
+        )
     except NcnnqError as error:
         error.args = (f"{path}: {error}",)
         raise
@@ -45,13 +59,18 @@ def import_onnx(
     *,
     shapes: Shapes | None = None,
     outputs: Sequence[str] | None = None,
+    inputs: Sequence[str] | None = None,
+    constants: Constants | None = None,
     release: int = DEFAULT_RELEASE,
     check: bool = True,
 ) -> Imported:
     """`read_onnx` for a model in memory."""
-    source, quantized = dequantize(read_source(model, outputs))
+    stored = read_source(model, outputs)
+    stored = start_at(stored, model, inputs) if inputs else stored
+    stored = as_qdq(fix_inputs(stored, constants) if constants else stored)
+    source, quantized = dequantize(stored)
     feeds = plan_feeds(source, shapes)
-    imported = _first_that_works(source, feeds, release, check)
+    imported, attempt = _first_that_works(source, feeds, release, check)
     for feed in feeds:
         name = ncnn_name(feed.name)
         if feed.channels_last:
@@ -62,34 +81,75 @@ def import_onnx(
     if quantized is not None:
         imported.scales, note = carry_over(imported.graph, quantized)
         imported.notes.append(note)
+    if imported.scales and check:
+        imported.trials = rounding_trials(stored, source, attempt.feeds, attempt.batch)
     return imported
 
 
-def _first_that_works(source: Source, feeds: list[Feed], release: int, check: bool) -> Imported:
-    """Try the model as it is, then at the given size, then one sample of a fixed batch."""
-    attempts = [(feeds, 1, "")]
+class _Attempt(NamedTuple):
+    feeds: list[Feed]
+    # How many samples the ONNX model takes for each run of the graph.
+    batch: int = 1
+    note: str = ""
+
+
+def _attempts(feeds: list[Feed]) -> Iterator[_Attempt]:
+    """The model as it is, then at the given size, then one sample of a fixed batch."""
+    yield _Attempt(feeds)
     if any(feed.varies and feed.given for feed in feeds):
         feeds = [feed.at_given_shape() for feed in feeds]
-        attempts.append(
-            (feeds, 1, "ncnn cannot vary this model's input size: it is fixed as given")
-        )
+        yield _Attempt(feeds, 1, "ncnn cannot vary this model's input size: it is fixed as given")
     batches = {feed.shape[0] if len(feed.shape) > 1 else 1 for feed in feeds}
     if len(batches) == 1 and (batch := batches.pop() or 1) > 1:
         note = f"the ONNX model takes batches of {batch}; the ncnn model takes one sample"
-        attempts.append(([feed.one_sample() for feed in feeds], batch, note))
+        yield _Attempt([feed.one_sample() for feed in feeds], batch, note)
+
+
+def _first_that_works(
+    source: Source, feeds: list[Feed], release: int, check: bool
+) -> tuple[Imported, _Attempt]:
     refusals = []
-    for candidates, batch, note in attempts:
+    for attempt in _attempts(feeds):
         try:
-            single = _unbatched(source, batch) if batch > 1 else source
-            imported = convert(single, candidates, release)
-            imported.notes += [note] if note else []
-            # Only the check can tell that the samples of a batch are independent.
-            if check or batch > 1:
-                imported.difference = check_conversion(source, candidates, imported.graph, batch)
-            return imported
+            imported = _checked(source, attempt, release, check)
         except Unconvertible as refusal:
-            refusals += [refusal] if batch == 1 else []
+            refusals += [refusal] if attempt.batch == 1 else []
+            continue
+        imported.notes += [attempt.note] if attempt.note else []
+        return imported, attempt
     raise refusals[-1]
+
+
+def _checked(source: Source, attempt: _Attempt, release: int, check: bool) -> Imported:
+    feeds, batch, _ = attempt
+    single = _unbatched(source, batch) if batch > 1 else source
+    imported = convert(single, feeds, release)
+    _settle_release(imported, feeds, release)
+    # Only the check can tell that the samples of a batch are independent.
+    if check or batch > 1:
+        try:
+            imported.difference = check_conversion(source, feeds, imported.graph, batch)
+        except Mismatch:
+            # Where a whole row is masked, the size of the mask's constant shows.
+            imported.graph = convert(single, feeds, release, exact_masks=True).graph
+            imported.difference = check_conversion(source, feeds, imported.graph, batch)
+    return imported
+
+
+def _settle_release(imported: Imported, feeds: list[Feed], release: int) -> None:
+    """A free size may take layers that are newer than `release`. A fixed size is then preferred."""
+    needed = oldest_release(imported.graph)
+    if needed <= release or not (advice := shape_advice(feeds)):
+        return
+    message = f"at a size that varies, this model needs ncnn {needed}. {advice}"
+    if release < DEFAULT_RELEASE or any(feed.varies and feed.given for feed in feeds):
+        raise Unconvertible(message)
+    imported.notes.append(message)
+
+
+def oldest_release(graph: Graph) -> int:
+    texts = (value for layer in graph for value in layer.params.values() if isinstance(value, str))
+    return 20250503 if any(texts) else 0
 
 
 def _unbatched(source: Source, batch: int) -> Source:

@@ -1,6 +1,7 @@
 """Quantized models in QDQ form: back to float, keeping the scales that ncnn can use."""
 
-from collections import Counter
+import math
+from collections import Counter, defaultdict
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,6 +18,17 @@ from ..builder import ncnn_name
 from ..imported import StoredScales
 from .folding import fold, is_random
 from .source import Source, attributes, name_of, pruned, reads
+
+_BOUNDED = {
+    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax"), (0.0, 1.0)),
+    "Relu": (0.0, math.inf),
+    "Tanh": (-1.0, 1.0),
+}
+# Their values lie between those of their inputs, and 0.
+_WITHIN_RANGE = {
+    *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"),
+    *("Concat", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize"),
+}
 
 
 class Quantized(NamedTuple):
@@ -50,6 +62,7 @@ def dequantize(source: Source) -> tuple[Source, dict[str, Quantized] | None]:
     steps: dict[str, Array] = {}
     quantized: dict[str, Quantized] = {}
     nodes = []
+    ranges = _Ranges(constants, source.opset)
     for node in source.nodes:
         kind, first = node.op_type, next(iter(node.input), "")
         if all(name in constants for name in reads(node)) and _fold(node, constants, source.opset):
@@ -60,7 +73,7 @@ def dequantize(source: Source) -> tuple[Source, dict[str, Quantized] | None]:
             continue
         if kind == "DequantizeLinear" and (pair := _pair(node, makers, constants)):
             origin, grids[node.output[0]] = pair
-            node = _clamp(node, origin, pair[1], constants, source.opset)
+            node = ranges.clamp(origin, pair[1], node.output[0])
         elif kind in ("Conv", "Gemm", "MatMul") and node.input[1] in steps:
             grid = grids.get(first)
             whole = np.abs(constants[node.input[1]] / steps[node.input[1]])
@@ -70,6 +83,7 @@ def dequantize(source: Source) -> tuple[Source, dict[str, Quantized] | None]:
             peaks = whole.reshape(len(whole), -1).max(axis=1).round()
             quantized[ncnn_name(name_of(node))] = Quantized(step, peaks)
         nodes.append(node)
+        ranges.follow(node)
     return pruned(replace(source, nodes=nodes, constants=constants)), quantized
 
 
@@ -86,6 +100,8 @@ def carry_over(
                 reasons[found] += 1
             else:
                 scales[layer.name] = found
+    if rest := len(quantized) - len(scales) - reasons.total():
+        reasons["ncnn has no fixed input scale for such a layer"] = rest
     note = f"QDQ model: the int8 scales of {len(scales)} of {len(quantized)} layers carry over"
     if len(scales) < len(quantized):
         note += "; the rest is dequantized, for `ncnnq quantize` to recalibrate"
@@ -159,17 +175,54 @@ def _pair(
     return quantize.input[0], _Grid(step.item(), low, high)
 
 
-def _clamp(
-    node: NodeProto, origin: str, grid: _Grid, constants: dict[str, Array], opset: int
-) -> NodeProto:
-    """What is left of a rounding. Quantizers drop a Relu or a Clip that the range implies."""
-    low, high = round(grid.low), round(grid.high)
-    # The range of ReLU6 or the like, rather than one that was measured.
-    width = grid.high - grid.low
-    if high > low and abs(width - (high - low)) < 1e-5 * width and abs(grid.low - low) <= grid.step:
-        if opset < 11:
-            return helper.make_node("Clip", [origin], node.output, min=1.0 * low, max=1.0 * high)
-        bounds = {f"{node.output[0]}#{n}": np.array(n, np.float32) for n in (low, high)}
-        constants |= bounds
-        return helper.make_node("Clip", [origin, *bounds], node.output)
-    return helper.make_node("Relu" if grid.low == 0 else "Identity", [origin], node.output)
+class _Ranges:
+    """What is known of each tensor's range, so that only the clamps that can act are written."""
+
+    def __init__(self, constants: dict[str, Array], opset: int) -> None:
+        self.constants = constants
+        self.opset = opset
+        self.ranges: dict[str, tuple[float, float]] = defaultdict(lambda: (-math.inf, math.inf))
+        # For the output of a Relu or a Clip: its input.
+        self.unclamped: dict[str, str] = {}
+        self.written: dict[tuple[str, _Grid], str] = {}
+
+    def follow(self, node: NodeProto) -> None:
+        kind, settings = node.op_type, attributes(node)
+        if kind in _BOUNDED:
+            low, high = _BOUNDED[kind]
+        elif kind == "Clip" and all(name in self.constants for name in node.input[1:] if name):
+            given = zip(("min", "max"), node.input[1:], strict=False)
+            settings |= {key: self.constants[name].item() for key, name in given if name}
+            low, high = settings.get("min", -math.inf), settings.get("max", math.inf)
+        elif kind in _WITHIN_RANGE and settings.get("mode") != "cubic":
+            read = node.input if kind == "Concat" else node.input[:1]
+            lows, highs = zip(*(self.ranges[name] for name in read), strict=True)
+            low, high = min(*lows, 0), max(*highs, 0)
+        else:
+            return
+        self.ranges.update(dict.fromkeys(node.output, (low, high)))
+        if kind in ("Relu", "Clip"):
+            self.unclamped[node.output[0]] = node.input[0]
+
+    def clamp(self, origin: str, grid: _Grid, output: str) -> NodeProto:
+        """What is left of a rounding: a model is trained with its saturation, and relies on it."""
+        low, high = self.ranges[origin]
+        if low >= grid.low - grid.step and high <= grid.high + grid.step:
+            return helper.make_node("Identity", [origin], [output])
+        if (earlier := self.written.setdefault((origin, grid), output)) != output:
+            return helper.make_node("Identity", [earlier], [output])
+        bounds = {"min": grid.low, "max": grid.high}
+        if origin in self.unclamped:
+            # One Clip does for both, and can be fused into the layer before.
+            bounds = {
+                key: float(np.clip(bound, grid.low, grid.high))
+                for key, bound in zip(bounds, (low, high), strict=True)
+            }
+            origin = self.unclamped[origin]
+        if self.opset < 11:
+            return helper.make_node(
+                "Clip", [origin], [output], min=bounds["min"], max=bounds["max"]
+            )
+        named = {f"{output}#{key}": np.array(bound, np.float32) for key, bound in bounds.items()}
+        self.constants.update(named)
+        return helper.make_node("Clip", [origin, *named], [output])

@@ -3,8 +3,8 @@
 The node's inputs are passed by position. Annotations say what each parameter takes: a `Value`
 or an `Operand` may be computed at run time, and anything else must be constant. An `Array`
 arrives as it is, a sequence as a list and a number as a number. So a setting that later opsets
-moved from an attribute to an input needs one parameter. `used` says of each output whether
-anything reads it.
+moved from an attribute to an input needs one parameter. A converter may also ask for the `builder`,
+for `used`, which says of each output whether anything reads it, and for the inputs' `types`.
 """
 
 import inspect
@@ -25,8 +25,8 @@ Function = TypeVar("Function", bound=Converter)
 OPERATORS: dict[str, dict[int, Converter]] = {}
 
 _RUN_TIME = (Operand, Operand | None, Value, Value | None)
-_VARYING = (Sequence[Dim], Sequence[Dim] | None)
-_NUMBERS = (int, int | None, float, float | None)
+_VARYING = (Dim, Sequence[Dim], Sequence[Dim] | None)
+_NUMBERS = (Dim, int, int | None, float, float | None)
 
 
 def operator(*names: str, since: int = 1) -> Callable[[Function], Function]:
@@ -47,6 +47,7 @@ def convert_node(
     builder: Builder,
     node: NodeProto,
     inputs: Sequence[Operand | None],
+    types: Sequence[str],
     used: Sequence[bool],
     opset: int,
 ) -> list[Operand]:
@@ -58,8 +59,8 @@ def convert_node(
     keywords = attributes(node)
     for name in keywords.keys() - parameters.keys():
         raise Inexpressible(f"its attribute {name} is not supported")
-    if "used" in parameters:
-        keywords["used"] = used
+    context = {"builder": builder, "types": types, "used": used}
+    keywords |= {name: value for name, value in context.items() if name in parameters}
     if positional[0].kind == inspect.Parameter.VAR_POSITIONAL:
         result = function(*(_argument(builder, listed[0], x) for x in inputs), **keywords)
     else:

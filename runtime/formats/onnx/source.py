@@ -20,6 +20,7 @@ from ...layer import Array
 MAX_FILE_BYTES = 2**31
 STANDARD_DOMAINS = ("", "ai.onnx")
 FLOAT_TYPES = (TensorProto.FLOAT, TensorProto.FLOAT16, TensorProto.BFLOAT16, TensorProto.DOUBLE)
+WIDE_INTEGERS = (TensorProto.INT32, TensorProto.INT64)
 # What senseless types, names or attributes make NumPy, onnx or an operator's converter raise.
 MALFORMED = (
     *(ValueError, TypeError, LookupError, ArithmeticError, AttributeError),

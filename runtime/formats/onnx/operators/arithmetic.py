@@ -9,9 +9,10 @@ from onnx import TensorProto
 from ....layer import FLOAT_MAX, Array
 from ....layers.weighted import per_channel
 from ... import builder as ncnn
-from ...builder import Operand, Value, apply, binary, unary
+from ...builder import Operand, Value, apply, binary, equal, greater, negation, unary
+from ...builder.core import FP16_WHOLE_NUMBERS
 from ..registry import operator, require
-from ..source import FLOAT_TYPES
+from ..source import FLOAT_TYPES, WIDE_INTEGERS
 
 
 def _layer(kind: str, x: Value) -> Value:
@@ -52,7 +53,7 @@ for _name in (
     operator(_name)(functools.partial(unary, _name))
 for _name in ("Sigmoid", "TanH", "Erf", "Mish"):
     operator(_name.capitalize())(functools.partial(_layer, _name))
-for _name in ("Add", "Sub", "Mul", "Div", "Pow", "Max", "Min"):
+for _name in ("Add", "Sub", "Mul", "Pow", "Max", "Min"):
     operator(_name)(functools.partial(_chain, _name.lower()))
 for _name, _same in {"Sum": "add", "And": "min", "Or": "max"}.items():
     operator(_name)(functools.partial(_chain, _same))
@@ -65,6 +66,18 @@ for _name, _same in {
     "LogSumExp": "log_sum_exp",
 }.items():
     operator(f"Reduce{_name}")(functools.partial(_reduction, _same))
+
+
+@operator("Div")
+def divide(a: Operand, b: Operand, *, types: Sequence[str]) -> Value:
+    if types[0] != "int":
+        return binary("div", a, b)
+    # Half a unit away from zero, so that an inexact quotient is not cut to the number below.
+    if isinstance(a, Value):
+        a = binary("add", a, ncnn.clip(a, -0.5, 0.5))
+    else:
+        a = a + np.clip(a, -0.5, 0.5)
+    return unary("trunc", binary("div", a, b))
 
 
 @operator("Mean")
@@ -177,32 +190,35 @@ def cumulative_sum(x: Value, axis: int, *, exclusive: int = 0, reverse: int = 0)
 
 
 @operator("Cast")
-def cast(x: Value, *, to: int, saturate: int = 1, round_mode: str = "up") -> Value:
+def cast(
+    x: Value, *, to: int, saturate: int = 1, round_mode: str = "up", types: Sequence[str]
+) -> Value:
     if to == TensorProto.BOOL:
-        return greater(unary("abs", x), 0)
-    require(to in FLOAT_TYPES, "cast to integers")
+        return x if types[0] == "bool" else greater(unary("abs", x), 0)
+    if to in WIDE_INTEGERS:
+        return unary("trunc", x) if types[0] == "float" else x
+    require(to in FLOAT_TYPES, "cast to this type")
     return x
 
 
 @operator("CastLike")
-def cast_like(x: Operand, like: Operand, *, saturate: int = 1) -> Operand:
-    require(isinstance(like, Value) or np.asarray(like).dtype == np.float32, "cast to integers")
+def cast_like(x: Operand, like: Operand, *, saturate: int = 1, types: Sequence[str]) -> Operand:
+    require(
+        types[1] == "float" and (isinstance(like, Value) or np.asarray(like).dtype == np.float32),
+        "cast to this type",
+    )
     return x if isinstance(x, Value) else np.asarray(x, np.float32)
 
 
-@operator("Greater")
-def greater(a: Operand, b: Operand) -> Value:
-    return apply("Threshold", binary("sub", a, b))
+operator("Greater")(greater)
+operator("Equal")(equal)
+operator("Not")(negation)
+operator("Where")(ncnn.where)
 
 
 @operator("Less")
 def less(a: Operand, b: Operand) -> Value:
     return greater(b, a)
-
-
-@operator("Not")
-def negation(x: Value) -> Value:
-    return binary("sub", 1, x)
 
 
 @operator("GreaterOrEqual")
@@ -215,22 +231,29 @@ def less_or_equal(a: Operand, b: Operand) -> Value:
     return negation(greater(a, b))
 
 
-@operator("Equal")
-def equal(a: Operand, b: Operand) -> Value:
-    return negation(greater(unary("abs", binary("sub", a, b)), 0))
-
-
 def _position(
     extreme: str, x: Value, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0
 ) -> Value:
     """ncnn's builds leave its ArgMax layer out, so rank the positions that hold the extreme."""
     axis = x.axis(axis)
     size = int(x.shape[axis])
-    ranks = np.arange(size) + 1 if select_last_index else size - np.arange(size)
     hits = equal(x, ncnn.reduce(extreme, x, [axis]))
-    ranked = binary("mul", hits, per_channel(ranks, x.ndim - axis))
-    best = ncnn.reduce("max", ranked, [axis], bool(keepdims))
-    return binary("sub", best, 1) if select_last_index else binary("sub", size, best)
+
+    def chosen(hits: Value, numbers: Array) -> Value:
+        count = int(numbers.max()) + 1
+        ranks = numbers + 1 if select_last_index else count - numbers
+        best = ncnn.reduce("max", binary("mul", hits, per_channel(ranks, x.ndim - axis)), [axis])
+        return binary("sub", best, 1) if select_last_index else binary("sub", count, best)
+
+    if size <= FP16_WHOLE_NUMBERS:
+        y = chosen(hits, np.arange(size))
+        return y if keepdims else ncnn.squeeze(y, [axis])
+    # Find the block, and then the place in it. Only Reduction adds them in float32 on a phone.
+    blocks, places = np.divmod(np.arange(size), FP16_WHOLE_NUMBERS)
+    block = chosen(hits, blocks)
+    place = chosen(binary("mul", hits, equal(block, per_channel(blocks, x.ndim - axis))), places)
+    parts = ncnn.concat([block, binary("div", place, FP16_WHOLE_NUMBERS)], axis)
+    return ncnn.reduce("sum", parts, [axis], bool(keepdims), FP16_WHOLE_NUMBERS)
 
 
 operator("ArgMax")(functools.partial(_position, "max"))
@@ -246,10 +269,3 @@ def dequantize(
     if zero is not None:
         x = binary("sub", x, per_channel(zero.astype(np.float32), rank))
     return binary("mul", x, per_channel(scale.astype(np.float32), rank))
-
-
-@operator("Where")
-def where(condition: Value, a: Value, b: Value) -> Value:
-    # Clipping keeps an infinity on the side that is not chosen from turning into NaN.
-    chosen = binary("mul", ncnn.clip(a), condition)
-    return binary("add", chosen, binary("mul", ncnn.clip(b), negation(condition)))

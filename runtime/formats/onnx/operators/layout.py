@@ -93,12 +93,29 @@ def slice_(
 
 
 @operator("Gather")
-def gather(x: Value, indices: Array, *, axis: int = 0) -> Value:
+def gather(x: Operand, indices: Operand, *, axis: int = 0) -> Value:
+    if isinstance(indices, Value):
+        return _gather_computed(x if isinstance(x, Value) else np.asarray(x), indices, axis)
+    assert isinstance(x, Value) and isinstance(indices, np.ndarray)
     if indices.ndim == 0:
         return ncnn.select(x, axis, int(indices))
     axis = x.axis(axis)
     taken = ncnn.take(x, axis, indices.ravel().tolist())
     return ncnn.reshape(taken, (*x.shape[:axis], *indices.shape, *x.shape[axis + 1 :]))
+
+
+def _gather_computed(x: Value | Array, indices: Value, axis: int) -> Value:
+    axis %= x.ndim
+    order = [axis, *range(axis), *range(axis + 1, x.ndim)]
+    table = ncnn.transpose(x, order) if isinstance(x, Value) else x.transpose(order)
+    if not ncnn.is_ids(indices):
+        y = ncnn.lookup(table, indices)
+    elif isinstance(table, Value):
+        y = ncnn.lookup(table, ncnn.as_numbers(indices))
+    else:
+        y = ncnn.embedding(indices, table)
+    before = range(indices.ndim, indices.ndim + axis)
+    return ncnn.transpose(y, [*before, *range(indices.ndim), *range(before.stop, y.ndim)])
 
 
 @operator("ScatterND")
@@ -139,7 +156,7 @@ def pad(
 
 
 @operator("Tile")
-def tile(x: Value, repeats: Sequence[int]) -> Value:
+def tile(x: Value, repeats: Sequence[Dim]) -> Value:
     return ncnn.tile(x, repeats)
 
 

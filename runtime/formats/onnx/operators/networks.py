@@ -1,6 +1,5 @@
 """Convolutions, pooling, matrix products, attention and normalisation."""
 
-import math
 from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
@@ -72,12 +71,12 @@ def _pool(
     storage_order: int = 0,
     strides: Sequence[int] = (),
 ) -> Value:
-    require(set(dilations) <= {1}, "dilated pooling")
     rank = len(kernel_shape)
     padding, strides = border(auto_pad, pads, rank), strides or [1] * rank
-    return ncnn.pooling(
-        kind, x, kernel_shape, strides, padding, bool(ceil_mode), bool(count_include_pad)
-    )
+    modes = (bool(ceil_mode), bool(count_include_pad))
+    if set(dilations) <= {1}:
+        return ncnn.pooling(kind, x, kernel_shape, strides, padding, *modes)
+    return ncnn.dilated_pooling(kind, x, kernel_shape, strides, dilations, padding, *modes)
 
 
 def _global_pool(kind: str, x: Value) -> Value:
@@ -121,7 +120,7 @@ def gemm(
 def _swapped(x: Operand) -> Operand:
     """`x` with its last two axes exchanged."""
     if isinstance(x, Value):
-        return ncnn.transpose(x, (*range(x.ndim - 2), -1, -2))
+        return ncnn.swap_last(x)
     return np.swapaxes(x, -1, -2)
 
 
@@ -156,51 +155,6 @@ def einsum(*operands: Value, equation: str) -> Value:
     y = matrices[0] if len(terms) == 1 else ncnn.matmul(matrices[0], _swapped(matrices[1]))
     y = ncnn.reshape(y, (*y.shape[: len(batch)], *shape))
     return ncnn.transpose(y, [order.index(c) for c in result])
-
-
-@operator("Attention")
-def attention(
-    query: Value,
-    key: Value,
-    value: Value,
-    mask: Array | None = None,
-    *,
-    is_causal: int = 0,
-    kv_num_heads: int = 0,
-    q_num_heads: int = 0,
-    qk_matmul_output_mode: int = 0,
-    scale: float | None = None,
-    softcap: float = 0.0,
-    softmax_precision: int = 0,
-) -> Value:
-    def by_head(x: Value, heads: int) -> Value:
-        if x.ndim == 3:
-            x = ncnn.transpose(ncnn.reshape(x, (*x.shape[:2], heads, -1)), (0, 2, 1, 3))
-        return x
-
-    q, k, v = by_head(query, q_num_heads), by_head(key, kv_num_heads), by_head(value, kv_num_heads)
-    if (share := q.shape[1] // k.shape[1]) != 1:
-        k, v = (
-            ncnn.reshape(
-                ncnn.tile(ncnn.unsqueeze(x, [2]), (1, 1, share)), (*q.shape[:2], *x.shape[2:])
-            )
-            for x in (k, v)
-        )
-    scores = ncnn.matmul(binary("mul", q, scale or int(q.shape[-1]) ** -0.5), _swapped(k))
-    if softcap:
-        scores = binary("mul", apply("TanH", binary("div", scores, softcap)), softcap)
-    if mask is not None and mask.dtype == bool:
-        mask = np.where(mask, 0, -math.inf)
-    if is_causal:
-        future = np.triu(np.full(tuple(map(int, scores.shape[2:])), -math.inf), 1)
-        mask = future if mask is None else mask + future
-    if mask is not None:
-        require(np.isfinite(mask).any(axis=-1).all(), "attention with a row wholly masked")
-        scores = binary("add", scores, mask)
-    y = ncnn.matmul(ncnn.softmax(scores, -1), v)
-    if query.ndim == 3:
-        y = ncnn.reshape(ncnn.transpose(y, (0, 2, 1, 3)), (*query.shape[:2], -1))
-    return y
 
 
 @operator("BatchNormalization")
@@ -269,7 +223,7 @@ def rms_norm(
 @operator("LpNormalization")
 def lp_norm(x: Value, *, axis: int = -1, p: int = 2) -> Value:
     norm = ncnn.reduce("asum" if p == 1 else "l2", x, [axis])
-    return binary("div", x, binary("max", norm, float(np.finfo(np.float32).tiny)))
+    return binary("div", x, ncnn.nonzero(norm))
 
 
 @operator("LRN")

@@ -101,7 +101,9 @@ def test_a_spelled_out_layer_is_recognised(kind, body):
     ],
 )
 def test_a_near_miss_stays_as_it_is(body):
-    assert list(check_import(parse(IMAGE, body, **NUMBERS)))[-1].type_name == "BinaryOp"
+    found = kinds(check_import(parse(IMAGE, body, **NUMBERS)))
+    assert "BinaryOp" in found
+    assert found.keys().isdisjoint({"HardSwish", "LayerNorm"})
 
 
 def test_focus_becomes_a_reorg():
@@ -152,8 +154,8 @@ def test_height_and_width_stay_free(body):
 
 def test_a_size_that_ncnn_cannot_vary_asks_for_a_shape():
     body = """s = Shape(x) n = Gather(s, last) r = Range(first, n, step) f = Cast<to=1>(r)
-        y = Add(x, f)"""
-    model = parse(ANY_IMAGE, body, last=3, first=0, step=1)
+        m = ReduceSum(f) y = Add(x, m)"""
+    model = parse(ANY_IMAGE, body, last=3, first=0, step=2)
     with pytest.raises(ModelError, match=r"(?s)Range.*--shape"):
         import_onnx(model)
     graph = check_import(model, (1, 8, 5, 7), shapes=(8, 5, 7))

@@ -32,12 +32,12 @@ def test_unsafe_scales_are_dropped_with_the_reason(options, reason):
     assert "recalibrate" in imported.notes[0]
 
 
-@pytest.mark.parametrize(("step", "kind"), [(0.05, "ReLU"), (6 / 255, "Clip")])
-def test_an_activation_that_the_range_implied_comes_back(step, kind):
+@pytest.mark.parametrize("step", [0.05, 6 / 255])
+def test_an_activation_that_the_range_implied_comes_back(step):
     body = "q = QuantizeLinear(x, step, zero) y = DequantizeLinear(q, step, zero)"
     model = parse("(float[1,200] x) => (float y)", body, step=step, zero=np.int8(-128))
     graph, x = import_onnx(model).graph, noise((1, 200)) * 3
-    assert kinds(graph) == {kind: 1}
+    assert kinds(graph) == {"Clip": 1}
     assert_close(run_wheel(graph, {"x": x[0]})["y"], run_onnxruntime(model, {"x": x})["y"][0], 5e-3)
 
 
