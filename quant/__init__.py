@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from .comparison import compare
     from .data.samples import Samples, open_samples
+    from .llm.pipeline import quantize_weights
     from .pipeline import calibrate, quantize
     from .plan.plan import Plan
     from .plan.table import read_table, write_table
@@ -17,6 +18,7 @@ __all__ = [
     "compare",
     "open_samples",
     "quantize",
+    "quantize_weights",
     "read_table",
     "write_table",
 ]
@@ -30,6 +32,7 @@ _MODULES = {
     "compare": "comparison",
     "open_samples": "data.samples",
     "quantize": "pipeline",
+    "quantize_weights": "llm.pipeline",
     "read_table": "plan.table",
     "write_table": "plan.table",
 }

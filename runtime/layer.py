@@ -256,6 +256,11 @@ class Layer:
         return 0
 
     @property
+    def is_quantized(self) -> bool:
+        """In int8, or with weights in blocks."""
+        return self.is_int8
+
+    @property
     def is_int8(self) -> bool:
         return False
 

@@ -1,8 +1,5 @@
 """The drop-in `ncnn2table`."""
 
-import re
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -11,17 +8,16 @@ from ...quant.calibration.methods import METHODS
 from ...quant.pipeline import calibrate
 from ...quant.plan.decisions import FloatLayer
 from ...quant.plan.plan import Plan
-from ...quant.plan.table import holds_table, table_layers, write_table
+from ...quant.plan.table import table_layers, write_table
 from ...quant.reports.columns import format_table
 from ...runtime.errors import DataError, choose
-from ...runtime.files import check_outputs
 from ...runtime.formats import read_ncnn
 from ...runtime.layers.primitives import INT8_MAX
 from ...runtime.threads import thread_count
 from ..app import make_app, progress_bars
 from ..options.inputs import PARSERS, InputOptions, parse_number
 from ..options.scheduling import SchedulerOption
-from .arguments import InBin, InParam, check_suffixes
+from .arguments import InBin, InParam, split_arguments, split_values, table_arguments
 
 _PER_INPUT_KEYS = ("preset", *PARSERS)
 _KEYS = (*_PER_INPUT_KEYS, "thread", "method", "type", "scheduler")
@@ -52,29 +48,17 @@ def ncnn2table(
     thread=8            by default one per core
     type=0              0 for images and 1 for .npy, which their suffix already tells
     """
-    paths, settings = _split_arguments(arguments)
-    if len(paths) not in (1, 2):
-        raise DataError(
-            f"expected [LIST,...] OUT_TABLE before the KEY=VALUE arguments, not: {' '.join(paths)}"
-        )
-    table = Path(paths.pop())
-    sources = _split_lists(paths[0]) if paths else []
+    paths, settings = split_arguments(arguments, _KEYS)
+    sources, table = table_arguments(paths, [in_param, in_bin])
     method = choose("method", settings.get("method", "auto"), METHODS)
     wants_arrays = choose("type", settings.get("type", "0"), ("0", "1")) == "1"
     threads = thread_count(parse_number("thread", settings.get("thread", "0"), int))
-    check_suffixes({"OUT_TABLE": table})
-    check_outputs([table], [in_param, in_bin, *sources])
-    if table.suffix != ".table" and table.is_file() and not holds_table(table):
-        raise DataError(
-            f"{table} is in the place of OUT_TABLE, but it exists and is not a table. "
-            "Are the arguments in order? See --help."
-        )
     graph = read_ncnn(in_param, in_bin)
     table_layers(graph)
     samples = None
     if sources:
         per_input = {
-            key: _split_values(key, settings[key]) for key in _PER_INPUT_KEYS if key in settings
+            key: split_values(key, settings[key]) for key in _PER_INPUT_KEYS if key in settings
         }
         options = InputOptions(**per_input, threads=threads, skip_bad=skip_bad)
         samples = options.open_samples(graph, sources)
@@ -94,50 +78,6 @@ def ncnn2table(
     write_table(graph, plan, table)
     typer.echo("\n".join(summary(plan)))
     typer.echo(f"wrote {table}: {len(plan.int8_layers)} of {len(plan.layers)} layers, by {method}")
-
-
-def _split_arguments(arguments: Sequence[str]) -> tuple[list[str], dict[str, str]]:
-    """The paths, and the values by key."""
-    paths: list[str] = []
-    settings: dict[str, str] = {}
-    key = None
-    for word in arguments:
-        name, equals, value = word.partition("=")
-        # The shell splits mean=[1, 2, 3] at its spaces.
-        if key and not equals and (_is_unfinished(settings[key]) or word.startswith(",")):
-            settings[key] += f" {word}"
-        elif equals and name.isidentifier() and (key or name in _KEYS or not Path(word).exists()):
-            key = choose("a key", name.replace("threads", "thread"), _KEYS)
-            if key in settings:
-                raise DataError(f"{key}= is given twice")
-            settings[key] = value
-        elif key:
-            raise DataError(f"expected KEY=VALUE, not {word!r}")
-        else:
-            paths.append(word)
-    return paths, settings
-
-
-def _is_unfinished(value: str) -> bool:
-    return value.count("[") > value.count("]") or value.endswith(",") or not value
-
-
-def _split_lists(text: str) -> list[str]:
-    """Paths between commas, of which each may hold commas itself."""
-    parts, paths = text.split(","), []
-    while parts:
-        existing = (n for n in range(len(parts), 1, -1) if Path(",".join(parts[:n])).exists())
-        count = next(existing, 1)
-        paths.append(",".join(parts[:count]))
-        del parts[:count]
-    return [path for path in paths if path]
-
-
-def _split_values(key: str, text: str) -> list[str]:
-    """A key's value for each input."""
-    if key in ("shape", "mean", "norm"):
-        return re.split(r"(?<=\])\s*,?\s*(?=\[)", text.strip(", "))
-    return text.strip(", ").split(",")
 
 
 def summary(plan: Plan) -> list[str]:

@@ -24,7 +24,7 @@ def multiply_adds(layer: Layer, shapes: Mapping[str, Shape]) -> int:
 def int8_share(graph: Graph, shapes: Mapping[str, Shape]) -> float:
     """Of all multiply-adds, the share that runs in int8."""
     counts = {layer: multiply_adds(layer, shapes) for layer in graph}
-    int8 = sum(count for layer, count in counts.items() if layer.is_int8)
+    int8 = sum(count for layer, count in counts.items() if layer.is_quantized)
     return int8 / max(sum(counts.values()), 1)
 
 

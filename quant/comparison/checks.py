@@ -122,7 +122,7 @@ def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Noti
             "most int8 layers differ from the float model's by more than rounding. Was it made "
             "from another checkpoint, or trained on? Each layer's figures include that difference.",
         )
-    if not any(x.is_int8 for x in graph):
+    if not any(x.is_quantized for x in graph):
         yield Notice("not-quantized", "the second model has no int8 layer.")
     shapes, faults = partial_shapes(graph, {}), defaultdict(list)
     for layer in graph:

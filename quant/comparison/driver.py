@@ -153,7 +153,7 @@ def _facts(
     title: StrPath, model: LoadedModel, inputs: Mapping[str, Array], time: float
 ) -> ModelFacts:
     graph = model.graph
-    count = sum(x.is_int8 for x in graph)
+    count = sum(x.is_quantized for x in graph)
     share = min(count, 1.0)
     if 0 < count < sum(x.has_int8_form for x in graph):
         share = int8_share(graph, Net(graph).shapes({k: v.shape for k, v in inputs.items()}))

@@ -47,7 +47,7 @@ class Pair:
     @classmethod
     def of(cls, original: LoadedModel, quantized: LoadedModel) -> Self:
         first, second = with_unique_names(original.graph), quantized.graph
-        if layer := next((x for x in first if x.is_int8), None):
+        if layer := next((x for x in first if x.is_quantized), None):
             raise ModelError(
                 f"{original.path or 'the float model'}: its layer {layer.name} is int8. "
                 "The float model comes first: are the two swapped?"

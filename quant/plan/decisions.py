@@ -78,7 +78,7 @@ def with_unique_names(graph: Graph) -> Graph:
 
 def check_float(graph: Graph) -> None:
     for layer in graph:
-        if layer.is_int8 or any(array.dtype == np.int8 for array in layer.weights.values()):
+        if layer.is_quantized or any(x.dtype == np.int8 for x in layer.weights.values()):
             raise layer.error("it is already int8. Start from the float model")
 
 

@@ -133,8 +133,8 @@ class Findings:
 
 
 def check_limits(limits: Mapping[str, float], figures: list[Metric]) -> None:
-    """Refuse a limit that could never be tested. More of a count is not better, so none has one."""
-    names = [figure.name for figure in figures if figure.unit != "count"]
+    """Refuse a limit that could never be tested. Only figures of which more is better have one."""
+    names = [figure.name for figure in figures if figure.unit in ("%", "points", "dB", "cosine")]
     for name, limit in limits.items():
         if name not in names:
             raise DataError(

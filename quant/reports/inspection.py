@@ -93,7 +93,7 @@ def inspect_graph(graph: Graph, input_shapes: Mapping[str, Shape] | None = None)
     layers = []
     for layer in graph:
         reads, gives = (bool(narrow.intersection(x)) for x in (layer.inputs, layer.outputs))
-        int8 = layer.is_int8 or reads or gives
+        int8 = layer.is_quantized or reads or gives
         layers.append(
             LayerFacts(
                 layer.name,

@@ -5,12 +5,13 @@ from .classification import Classification
 from .detection import Detection
 from .embedding import Embedding
 from .image import ImageToImage
+from .language import Language
 from .segmentation import Segmentation
 from .task import Task, TaskContext
 from .text import Text
 
 # When the user names no task, it is the first that suits the model.
-_KINDS = (Detection, Embedding, Classification, Segmentation, ImageToImage, Text, Task)
+_KINDS = (Language, Detection, Embedding, Classification, Segmentation, ImageToImage, Text, Task)
 TASKS = {task.name: task for task in _KINDS}
 
 

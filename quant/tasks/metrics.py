@@ -12,7 +12,7 @@ from ...runtime.layer import Array
 # Numbers, arrays and lists. Those of several samples are joined with `+`.
 Counts = dict[str, Any]
 Grade = Literal["good", "fair", "poor"]
-Unit = Literal["%", "points", "dB", "cosine", "count"]
+Unit = Literal["%", "points", "dB", "cosine", "count", "nats", "perplexity", "rise"]
 
 # A 95% interval reaches this many standard errors to each side.
 _Z = 1.959964
@@ -29,6 +29,7 @@ class Metric(NamedTuple):
 
     def spell(self, value: float | None) -> str:
         forms = {"%": "{:.2f}%", "points": "{:+.2f} points", "dB": "{:.2f} dB", "cosine": "{:.5f}"}
+        forms |= {"nats": "{:.4f}", "perplexity": "{:.3f}", "rise": "{:+.2f}%"}
         return "n/a" if value is None else forms.get(self.unit, "{:,.0f}").format(value)
 
     @property

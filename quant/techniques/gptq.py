@@ -5,6 +5,7 @@ This is GPTQ (Frantar et al., 2022) in the form that needs one Cholesky factor a
 
 import math
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -52,28 +53,59 @@ def covariance(inputs: Array) -> Array:
     return matrix
 
 
-def round_compensated(weights: Array, input_covariance: Array) -> Array:
-    """Round `weights` (groups, filters, width), which are scaled to levels, to int8.
+class Compensation(NamedTuple):
+    """How the columns of each group take over each other's errors."""
+
+    # From the least active input to the most.
+    order: Array
+    # feedback[g, j, k] is the share of column k's error that goes to column j, for k > j in order.
+    feedback: Array
+    # What a unit of each column's error still costs once it is compensated, in the columns' order.
+    costs: Array
+
+
+def compensation(input_covariance: Array) -> Compensation:
+    order = np.argsort(np.einsum("gii->gi", input_covariance), axis=1, kind="stable")
+    group = np.arange(len(order))[:, None]
+    factor = np.linalg.cholesky(
+        input_covariance[group[:, :, None], order[:, :, None], order[:, None, :]]
+    )
+    pivots = np.einsum("gii->gi", factor)
+    costs = np.empty_like(pivots)
+    costs[group, order] = pivots**2
+    feedback = np.ascontiguousarray((factor / pivots[:, None]).swapaxes(1, 2), np.float32)
+    return Compensation(order, feedback, costs)
+
+
+def round_in_order(
+    weights: Array, shares: Compensation, steps: Array | float, lowest: int, highest: int
+) -> Array:
+    """The levels of `weights` (groups, filters, width), of which each is worth its one of `steps`.
 
     Columns are rounded one by one, the most active first. Each takes over as much of the error
     so far as its correlation with the earlier columns allows.
     """
-    order = np.argsort(np.einsum("gii->gi", input_covariance), axis=1, kind="stable")
-    block = np.arange(len(order))[:, None]
-    factor = np.linalg.cholesky(
-        input_covariance[block[:, :, None], order[:, :, None], order[:, None, :]]
+    order, feedback, _ = shares
+    group = np.arange(len(order))[:, None]
+    exact, step = (
+        np.broadcast_to(x, weights.shape).swapaxes(1, 2)[group, order].astype(np.float32)
+        for x in (weights, steps)
     )
-    # feedback[g, j, k] is the share of column k's error that goes to column j, for k > j.
-    feedback = np.ascontiguousarray((factor / np.einsum("gii->gi", factor)[:, None]).swapaxes(1, 2))
-    exact = split_blocks(weights).swapaxes(1, 2)[block, order].astype(np.float32)
     errors = np.zeros_like(exact)
     for end in range(exact.shape[1], 0, -_PANEL):
         start = max(end - _PANEL, 0)
         targets = exact[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
         for column in reversed(range(start, end)):
             carried = feedback[:, column, None, column + 1 : end] @ errors[:, column + 1 : end]
-            level = np.rint(targets[:, column - start] + carried[:, 0])
-            errors[:, column] = exact[:, column] - level.clip(-INT8_MAX, INT8_MAX)
-    levels = np.empty_like(exact)
-    levels[block, order] = np.rint(exact - errors)
-    return join_blocks(levels.swapaxes(1, 2), weights.shape).astype(np.int8)
+            level = np.rint((targets[:, column - start] + carried[:, 0]) / step[:, column])
+            errors[:, column] = exact[:, column] - level.clip(lowest, highest) * step[:, column]
+    levels = np.empty(exact.shape, np.int8)
+    levels[group, order] = np.rint((exact - errors) / step)
+    return levels.swapaxes(1, 2)
+
+
+def round_compensated(weights: Array, input_covariance: Array) -> Array:
+    """Round `weights` (groups, filters, width), which are scaled to levels, to int8."""
+    shares = compensation(input_covariance)
+    levels = round_in_order(split_blocks(weights), shares, 1.0, -INT8_MAX, INT8_MAX)
+    return join_blocks(levels, weights.shape)

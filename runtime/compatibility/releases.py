@@ -9,6 +9,10 @@ OLDEST_RELEASE = 20230816
 NEWEST_RELEASE = 20261020
 # By default a file needs nothing newer than this, unless its source model does.
 DEFAULT_RELEASE = 20241226
+# The last release without weights in blocks, and the first. The sources between them put a tag
+# before each packed matrix.
+_LAST_WITHOUT_BLOCKS = 20260526
+BLOCKS_RELEASE = 20261020
 
 
 def parse_release(text: str | int | None) -> int:
@@ -23,3 +27,14 @@ def parse_release(text: str | int | None) -> int:
     if int(match[1]) < OLDEST_RELEASE:
         raise DataError(f"the oldest ncnn that ncnnq writes for is {OLDEST_RELEASE}, not {text}")
     return int(match[1])
+
+
+def tags_blocks(text: str | int | None) -> bool:
+    """Whether this ncnn reads weights in blocks with tags. None is the first that was released."""
+    release = BLOCKS_RELEASE if text is None else parse_release(text)
+    if release <= _LAST_WITHOUT_BLOCKS:
+        raise DataError(
+            f"ncnn {release} cannot run weights in blocks: that takes {BLOCKS_RELEASE}. "
+            "For older ones, use `ncnnq quantize` without --weight-bits and --max-size."
+        )
+    return release < BLOCKS_RELEASE

@@ -11,6 +11,7 @@ from ..errors import ModelError, NcnnqError
 from ..formats import write_ncnn
 from ..graph import Graph
 from ..layer import Array, Layer
+from ..layers.blocks import in_layout
 from ..layers.shuffles import YoloV5Focus
 from .reference import run_layer
 
@@ -41,7 +42,8 @@ class StockNet:
             self._register([layer for layer in graph if type(layer) is kind])
         with tempfile.TemporaryDirectory() as folder:
             param, weights = Path(folder, "model.param"), Path(folder, "model.bin")
-            write_ncnn(graph, param, weights)
+            # No wheel reads the layout with tags.
+            write_ncnn(Graph(in_layout(x, tagged=False) for x in graph), param, weights)
             if self._net.load_param(str(param)) or self._net.load_model(str(weights)):
                 raise ModelError("stock ncnn cannot load the model")
 

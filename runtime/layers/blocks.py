@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..layer import Array, Shape, Weight
+from ..layer import Array, Layer, Shape, Weight
 from .primitives import matmul, quantize
 from .products import ROWS, Matrix, SelfScaling, peak_scales
 
@@ -20,6 +20,9 @@ class BlockFormat(NamedTuple):
     bits: int
     block: int
 
+    def __str__(self) -> str:
+        return f"{self.bits} bits, blocks of {self.block}"
+
     @property
     def top_level(self) -> int:
         return 2 ** (self.bits - 1) - 1
@@ -32,7 +35,8 @@ class BlockFormat(NamedTuple):
 
     def size(self, shape: Shape) -> int:
         """The bytes that a matrix and its scales take."""
-        return math.prod(self.packed_shape(shape)) + 4 * math.prod(self.scale_shape(shape))
+        words = math.ceil(math.prod(self.packed_shape(shape)) / 4)
+        return 4 * (words + math.prod(self.scale_shape(shape)))
 
     def spread(self, scales: Array, width: int) -> Array:
         """Each block's scale, once for each of its weights."""
@@ -107,6 +111,10 @@ class BlockQuantizable(SelfScaling):
         return self.int8_scale_term != 0 and not self.is_blocked
 
     @property
+    def is_quantized(self) -> bool:
+        return self.int8_scale_term != 0
+
+    @property
     def block_format(self) -> BlockFormat:
         return BlockFormat(self.int8_scale_term // 100, 32 << self.int8_scale_term % 10)
 
@@ -164,6 +172,14 @@ class BlockQuantizable(SelfScaling):
             values = stored.values()
             self._decoded = decoded | {matrix.name: (stored.packed, stored.scales, values)}
         return matmul(x, values.T)
+
+
+def in_layout(layer: Layer, tagged: bool) -> Layer:
+    """A copy whose blocks, if it has any, are written with tags or without."""
+    layer = layer.copy()
+    if isinstance(layer, BlockQuantizable):
+        layer.tags_blocks = tagged
+    return layer
 
 
 def _rounded_by_block(x: Array, block: int) -> Array:
