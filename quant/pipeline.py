@@ -88,7 +88,7 @@ def quantize(
     floats = matching_layers(original, _texts(keep_float))
     input_shapes = first_shapes(fitted)
     with _repeatable_blas():
-        graph = optimize(original, kept, input_shapes)
+        graph = optimize(original, kept, input_shapes, source.scales)
         problem = measure(graph, fitted, method, kept, threads, progress, scheduler)
         problem.int8_share = int8_share
         problem.settled = stored_decisions(original, graph, source.scales) | dict.fromkeys(

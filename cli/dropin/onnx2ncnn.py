@@ -53,7 +53,7 @@ def onnx2ncnn(
     imported = read_onnx(model, shapes=shapes.get("") or shapes, outputs=names, check=check)
     for line in imported.notes:
         note(line)
-    graph = optimize(imported.graph)
+    graph = optimize(imported.graph, scaled=imported.scales)
     if imported.scales:
         plan = make_plan(graph, stored_decisions(imported.graph, graph, imported.scales))
         graph = convert(graph, plan)

@@ -31,20 +31,27 @@ PASSES: dict[str, Callable[[Editor, Layer], bool]] = {
 
 
 def optimize(
-    graph: Graph, keep_blobs: Iterable[str] = (), input_shapes: Mapping[str, Shape] | None = None
+    graph: Graph,
+    keep_blobs: Iterable[str] = (),
+    input_shapes: Mapping[str, Shape] | None = None,
+    scaled: Iterable[str] = (),
 ) -> Graph:
     """A new graph. Inputs, outputs and `keep_blobs` keep their names, shapes and values.
 
-    Of `input_shapes`, only the number of axes is relied on.
+    Of `input_shapes`, only the number of axes is relied on. `scaled` names the layers that came
+    with int8 scales: their inputs stay as they are, and each filter is only ever multiplied.
     """
-    return optimize_and_count(graph, keep_blobs, input_shapes)[0]
+    return optimize_and_count(graph, keep_blobs, input_shapes, scaled)[0]
 
 
 def optimize_and_count(
-    graph: Graph, keep_blobs: Iterable[str] = (), input_shapes: Mapping[str, Shape] | None = None
+    graph: Graph,
+    keep_blobs: Iterable[str] = (),
+    input_shapes: Mapping[str, Shape] | None = None,
+    scaled: Iterable[str] = (),
 ) -> tuple[Graph, dict[str, int]]:
     """Like `optimize`, with how often each of `PASSES` fired, if it did."""
-    editor = Editor(graph, keep_blobs, input_shapes or {})
+    editor = Editor(graph, keep_blobs, input_shapes or {}, scaled)
     counts: Counter[str] = Counter()
     total = -1
     while total != counts.total():

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ...runtime.layer import FLOAT_MAX, Array, Layer, PartialShape
+from ...runtime.layer import FLOAT_MAX, FP16_MAX, FP16_SMALLEST_NORMAL, Array, Layer, PartialShape
 from ...runtime.layers.arithmetic import Bias, Binary, BinaryOp, Scale
 from ...runtime.layers.axes import UNSET
 from ...runtime.layers.elementwise import Dropout, Power, Unary, UnaryOp
@@ -43,8 +43,12 @@ class Affine(NamedTuple):
         return Affine(self.source, self.scale * later.scale, self.shift * later.scale + later.shift)
 
 
-def fits_float32(*arrays: Array) -> bool:
-    return all((np.abs(array) <= FLOAT_MAX).all() for array in arrays)
+def fits_fp16(factors: Array, *addends: Array) -> bool:
+    """Whether phones hold these constants. Factors that are small beside others may vanish."""
+    peak = np.abs(factors).max()
+    if 0 < peak < FP16_SMALLEST_NORMAL:
+        return False
+    return bool(peak <= FP16_MAX) and all(np.abs(x).max() <= FP16_MAX for x in addends)
 
 
 def as_affine(editor: Editor, layer: Layer) -> Affine | None:
@@ -73,7 +77,7 @@ def as_affine(editor: Editor, layer: Layer) -> Affine | None:
 
 def _affine(source: str, scale: ArrayLike, shift: ArrayLike) -> Affine | None:
     terms = np.broadcast_arrays(*(np.ravel(term).astype(np.float64) for term in (scale, shift)))
-    return Affine(source, *terms) if fits_float32(*terms) else None
+    return Affine(source, *terms) if (np.abs(terms) <= FLOAT_MAX).all() else None
 
 
 def _binary_affine(editor: Editor, layer: BinaryOp) -> Affine | None:

@@ -13,9 +13,15 @@ class Editor:
     """A copy of a graph without its Splits, so that each pass sees a blob's real readers."""
 
     def __init__(
-        self, graph: Graph, keep_blobs: Iterable[str], input_shapes: Mapping[str, Shape]
+        self,
+        graph: Graph,
+        keep_blobs: Iterable[str],
+        input_shapes: Mapping[str, Shape],
+        scaled: Iterable[str],
     ) -> None:
         self.graph = graph.copy()
+        # The layers that came with int8 scales, which hold only for the input that they have.
+        self.scaled = set(scaled)
         self.pinned = set(graph.input_names)
         for blob in keep_blobs:
             # This raises for a name that the model lacks.

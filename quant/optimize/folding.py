@@ -11,7 +11,7 @@ from ...runtime.layers.affine import fold_after, fold_before
 from ...runtime.layers.convolution import Convolution, InnerProduct
 from ...runtime.layers.regions import Padding
 from ...runtime.layers.weighted import Weighted
-from .affine import Affine, affine_layers, as_affine, fits_float32
+from .affine import Affine, affine_layers, as_affine, fits_fp16
 from .editor import Editor
 
 # A blob has one int8 scale. Scales before a layer that differ by more than this are evening out
@@ -26,12 +26,12 @@ def has_float_weights(layer: Layer | None) -> TypeGuard[Weighted]:
 
 
 def _fold(layers: Sequence[Weighted], fold: Callable[..., None], affine: Affine) -> bool:
-    """Fold into all of the layers, or into none if a weight would overflow."""
+    """Fold into all of the layers, or into none if fp16 could not hold the new weights."""
     copies = [layer.copy() for layer in layers]
     with np.errstate(over="ignore"):
         for copy in copies:
             fold(copy, affine.scale, affine.shift)
-    if not all(fits_float32(*copy.weights.values()) for copy in copies):
+    if not all(fits_fp16(x.weights["weight"], *x.weights.values()) for x in copies):
         return False
     for layer, copy in zip(layers, copies, strict=True):
         layer.params, layer.weights = copy.params, copy.weights
@@ -49,6 +49,9 @@ def fold_into_producer(editor: Editor, layer: Layer) -> bool:
         on_rows = isinstance(producer, InnerProduct) and len(editor.shape(affine.source)) != 1
         if on_rows or affine.scale.size != producer.num_output:
             return False
+        # The filters of a group share one stored scale, which could not follow them all.
+        if producer.name in editor.scaled and producer.groups not in (1, producer.num_output):
+            return False
     if not _fold([producer], fold_after, affine):
         return False
     editor.absorb(layer, affine.source)
@@ -64,6 +67,8 @@ def fold_into_consumers(editor: Editor, layer: Layer) -> bool:
     if high > low * _WIDEST_SPREAD or not 1 / _FARTHEST_SCALE <= low <= _FARTHEST_SCALE:
         return False
     readers = editor.graph.consumers(layer.outputs[0])
+    if any(reader.name in editor.scaled for reader in readers):
+        return False
     x = editor.shape(affine.source)
     takers = [reader for reader in readers if _takes_affine(reader, affine, x)]
     if len(takers) != len(readers) or not _fold(takers, fold_before, affine):
@@ -94,7 +99,7 @@ def merge_chain(editor: Editor, layer: Layer) -> bool:
         if len({earlier.scale.size, affine.scale.size} - {1}) > 1:
             return False
         affine, length = earlier.then(affine), length + 1
-        if not fits_float32(affine.scale, affine.shift):
+        if not fits_fp16(affine.scale, affine.shift):
             return False
     layers = affine_layers(editor, affine, layer)
     if len(layers) >= length:

@@ -173,3 +173,9 @@ def test_padding_folds(params):
 )
 def test_other_padding_stays(border, params):
     assert optimized(padding(**border), conv(kernel_w=3, **params)) == "Padding Convolution"
+
+
+@pytest.mark.parametrize("factor", [1e3, 1e-3])
+def test_no_constant_is_made_that_fp16_cannot_hold(factor):
+    assert optimized(scalar("MUL", factor), scalar("MUL", factor)) == "BinaryOp BinaryOp"
+    assert optimized(conv(), scalar("MUL", factor**2)) == "Convolution BinaryOp"
