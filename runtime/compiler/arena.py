@@ -3,6 +3,7 @@
 import bisect
 import threading
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,10 +11,19 @@ from ..kernels.calling import address_of
 from ..kernels.ir import CACHE_LINE
 from ..layer import Array
 from .constants import aligned_empty
+from .sizes import example, larger
 from .steps import Buffer, Place, Step, parts
 
 # A kernel may load, though never use, up to a vector past a buffer's end.
 _SLACK = CACHE_LINE
+
+
+class _Block(NamedTuple):
+    buffer: Buffer
+    start: int
+    end: int
+    # The buffers that are in use at the same time, at lower addresses.
+    below: list[Buffer]
 
 
 def plan_arena(steps: Sequence[Step], kept: Iterable[Buffer]) -> tuple[dict[Buffer, int], int]:
@@ -27,23 +37,33 @@ def plan_arena(steps: Sequence[Step], kept: Iterable[Buffer]) -> tuple[dict[Buff
     ]
     last_use = {buffer: index for index, buffers in enumerate(used) for buffer in buffers}
     last_use |= dict.fromkeys(kept, len(steps))
-    offsets: dict[Buffer, int] = {}
-    live: list[tuple[int, int, int]] = []
-    total = 0
+    sizes = {buffer: CACHE_LINE * parts(buffer.bytes, CACHE_LINE) for buffer in last_use}
+    live: list[_Block] = []
+    blocks: dict[Buffer, _Block] = {}
     for index, buffers in enumerate(used):
         if not (index and steps[index - 1].overlaps_next):
-            live = [block for block in live if block[2] >= index]
+            live = [block for block in live if last_use[block.buffer] >= index]
         for buffer in buffers:
-            if buffer in offsets:
+            if buffer in blocks:
                 continue
-            size, start = CACHE_LINE * parts(buffer.bytes, CACHE_LINE), 0
-            for taken, taken_end, _ in live:
-                if start + size <= taken:
+            size, start = example(sizes[buffer]), 0
+            for block in live:
+                if start + size <= block.start:
                     break
-                start = taken_end
-            bisect.insort(live, (start, start + size, last_use[buffer]))
-            offsets[buffer], total = start, max(total, start + size)
-    return offsets, total + _SLACK
+                start = block.end
+            at = bisect.bisect(live, start, key=lambda block: block.start)
+            blocks[buffer] = _Block(buffer, start, start + size, [x.buffer for x in live[:at]])
+            for block in live[at:]:
+                block.below.append(buffer)
+            live.insert(at, blocks[buffer])
+
+    # Sizes may be free. Each buffer then stays above the same others, wherever those end.
+    offsets: dict[Buffer, int] = {}
+    ends: dict[Buffer, int] = {}
+    for buffer, _, _, below in sorted(blocks.values(), key=lambda block: block.start):
+        offsets[buffer] = larger(0, 0, *(ends[other] for other in below))
+        ends[buffer] = offsets[buffer] + sizes[buffer]
+    return offsets, larger(0, 0, *ends.values()) + _SLACK
 
 
 class _Arena(threading.local):

@@ -9,9 +9,10 @@ from ..kernels.dots import DEPTH
 from ..layer import Array, Shape
 from ..layers.primitives import window_counts
 from .constants import derived
-from .layout import dense
+from .layout import broadcast_shapes, dense
 from .nodes import Convolution, Geometry, Pool, Product, Untraceable, View
 from .operations import constant, copy, pad, reshape, transpose, whole
+from .sizes import settled
 
 CHANNELS_LAST, CHANNELS_FIRST = (1, 2, 0), (2, 0, 1)
 _POINTWISE = Geometry((1, 1), (1, 1), (1, 1))
@@ -102,7 +103,7 @@ def matmul(a: View | Array, b: View | Array) -> View:
     a_shape, b_shape = (x.layout.shape if isinstance(x, View) else x.shape for x in (a, b))
     if a_shape[-1] != b_shape[-min(2, len(b_shape))]:
         raise ValueError(f"{a_shape} and {b_shape} cannot be multiplied")
-    batch = np.broadcast_shapes(a_shape[:-2], b_shape[:-2])
+    batch = broadcast_shapes(a_shape[:-2], b_shape[:-2])
     columns = b_shape[-1:] if len(b_shape) > 1 else ()
     shape = (*batch, *a_shape[-2:-1], *columns)
     if isinstance(a, View) and isinstance(b, np.ndarray) and b.ndim <= 2:
@@ -133,7 +134,7 @@ def _stacked(view: View, batch: Shape, matrix: Shape) -> View:
 def _times_blob(left: View, right: View) -> View:
     step = DEPTH["float" if left.scale is None else "words"]
     batch, depth, columns = right.layout.shape
-    if extra := -depth % step:
+    if extra := settled(-depth % step):
         left = pad(left, [(0, 0), (0, 0), (0, extra)], 0.0)
         right = pad(right, [(0, 0), (0, extra), (0, 0)], 0.0)
     cells = transpose(reshape(right, (batch, (depth + extra) // step, step, columns)), (0, 1, 3, 2))

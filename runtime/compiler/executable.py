@@ -1,5 +1,6 @@
 """A traced function, linked into a job that the native runner executes."""
 
+import copy
 import ctypes
 import time
 from collections.abc import Sequence
@@ -8,14 +9,17 @@ from typing import NamedTuple
 import numpy as np
 
 from ..kernels.calling import address_of
+from ..kernels.runner import counter_bytes
 from ..kernels.target import Target
 from ..layer import Array
 from .arena import ARENA, plan_arena
 from .constants import aligned_empty
 from .job import FIRST_SLOT, Job
+from .layout import Layout
 from .nodes import Node, View
 from .schedule import schedule
-from .steps import DTYPE, Place
+from .sizes import Values
+from .steps import DTYPE, Format
 from .workers import run_job
 
 
@@ -23,6 +27,22 @@ class StepTime(NamedTuple):
     layer: str
     kernel: str
     seconds: float
+
+
+class _Result(NamedTuple):
+    layout: Layout
+    format: Format
+    # Of its buffer in the arena, if it is lent.
+    offset: int
+
+
+class _Sized(NamedTuple):
+    """All of an executable that depends on the sizes of its inputs."""
+
+    words: Array
+    arena_bytes: int
+    scratch_bytes: int
+    results: tuple[_Result, ...]
 
 
 class Executable:
@@ -35,13 +55,21 @@ class Executable:
         self, sources: Sequence[Node], outputs: Sequence[View], target: Target, lends: bool = False
     ) -> None:
         self._target, self._lends = target, lends
-        self._steps, self._results = schedule(sources, outputs, target, lends)
-        self._offsets, self._arena_bytes = plan_arena(
-            self._steps, (p.buffer for p in self._results)
-        )
+        self._steps, places = schedule(sources, outputs, target, lends)
+        self._offsets, arena_bytes = plan_arena(self._steps, (p.buffer for p in places))
         self._bases = ctypes.c_int64 * (FIRST_SLOT + len(sources) + len(outputs))
         self._job = Job(self._steps, self._offsets)
-        self._words = self._job.load(target)
+        results = tuple(_Result(p.layout, p.format, self._offsets.get(p.buffer, 0)) for p in places)
+        self._sized = _Sized(self._job.load(target), arena_bytes, self._job.scratch_bytes, results)
+        self._tables: list[Array] = []
+
+    def resized(self, values: Values) -> "Executable":
+        """One that was made with free sizes runs only through this, and has no profile."""
+        executable = copy.copy(self)
+        executable._sized = values.of(self._sized)
+        # The words point into these.
+        executable._tables = [x for x in values.table if isinstance(x, np.ndarray)]
+        return executable
 
     @property
     def kernel_names(self) -> list[str]:
@@ -50,11 +78,11 @@ class Executable:
     def run(self, inputs: Sequence[Array], threads: int) -> list[Array]:
         """`inputs` are float32, and dense in the shapes of the sources."""
         results = self._new_results()
-        self._start(self._words, [*inputs, *results], threads)
+        self._start(self._sized.words, [*inputs, *results], threads)
         if not self._lends:
             return results
-        if ARENA.lent[0] is not self._results:
-            ARENA.lent = self._results, [self._lend(place) for place in self._results]
+        if ARENA.lent[0] is not self._sized:
+            ARENA.lent = self._sized, [_lend(result) for result in self._sized.results]
         return ARENA.lent[1]
 
     def profile(self, inputs: Sequence[Array], threads: int, repeats: int) -> list[StepTime]:
@@ -68,19 +96,23 @@ class Executable:
         return list(map(StepTime, (step.layer for step in self._steps), self.kernel_names, medians))
 
     def _new_results(self) -> list[Array]:
-        places = [] if self._lends else self._results
+        places = [] if self._lends else self._sized.results
         return [aligned_empty(p.layout.shape, DTYPE[p.format.encoding]) for p in places]
 
     def _start(self, words: Array, arrays: Sequence[Array], threads: int) -> float:
-        arena = ARENA.reserve(self._arena_bytes + self._job.control_bytes(threads))
+        _, arena_bytes, scratch_bytes, _ = self._sized
+        control_bytes = counter_bytes(len(self._steps), threads) + threads * scratch_bytes
+        arena = ARENA.reserve(arena_bytes + control_bytes)
         bases = self._bases(0, arena, *map(address_of, arrays))
         started = time.perf_counter()
-        run_job(address_of(words), bases, arena + self._arena_bytes, threads, self._target)
+        run_job(address_of(words), bases, arena + arena_bytes, threads, self._target)
         return time.perf_counter() - started
 
-    def _lend(self, place: Place) -> Array:
-        start = self._offsets[place.buffer] + place.layout.offset * place.format.item_bytes
-        dtype = DTYPE[place.format.encoding]
-        array: Array = np.ndarray(place.layout.shape, dtype, ARENA.memory, start, place.strides)
-        array.flags.writeable = False
-        return array
+
+def _lend(result: _Result) -> Array:
+    layout, size = result.layout, result.format.item_bytes
+    start, strides = result.offset + layout.offset * size, layout.strides(size)
+    dtype = DTYPE[result.format.encoding]
+    array: Array = np.ndarray(layout.shape, dtype, ARENA.memory, start, strides)
+    array.flags.writeable = False
+    return array

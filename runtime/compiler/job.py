@@ -11,6 +11,7 @@ from ..kernels.ir import CACHE_LINE
 from ..kernels.jit import Kernel, function_address
 from ..kernels.target import Target
 from ..layer import Array
+from .sizes import Symbol, int64_array, larger, per_size
 from .steps import Argument, Buffer, Loadable, Place, Step, Table, parts
 
 # A run's table of base addresses has 0, the arena, then the inputs and the outputs.
@@ -43,19 +44,15 @@ class Job(Loadable):
             self.links.append(Link(record + runner.FUNCTION, step.kernel))
             self.words[record + runner.ARGUMENTS] = 8 * len(self.words)
             self.words[record + runner.UNITS] = step.units
-            self.words[record + runner.TASKS] = _worthwhile_tasks(step)
+            self.words[record + runner.TASKS] = _worthwhile_tasks(step.units, step.cost)
             self.words[record + runner.MOST_PER_THREAD] = step.most_tasks
             self.words[record + runner.OVERLAPS_NEXT] = int(step.overlaps_next)
             for argument in step.arguments:
                 self._append(argument)
-        scratch = max((step.scratch_bytes for step in steps), default=0)
+        scratch = larger(0, 0, *(step.scratch_bytes for step in steps))
         self.scratch_bytes = CACHE_LINE * parts(scratch, CACHE_LINE)
         self.words[runner.STEP_COUNT] = len(steps)
         self.words[runner.SCRATCH_BYTES] = self.scratch_bytes
-
-    def control_bytes(self, threads: int) -> int:
-        """What a run needs for its counters and for each thread's scratch."""
-        return runner.counter_bytes(self.step_count, threads) + threads * self.scratch_bytes
 
     def load(self, target: Target) -> Array:
         """The words with this process's addresses. They are valid while the job lives."""
@@ -64,17 +61,17 @@ class Job(Loadable):
             if isinstance(pointee, Loadable):
                 pointee = pointee.load(target)
                 self._loaded.append(pointee)
-            if isinstance(pointee, np.ndarray):
-                words[word] += address_of(pointee)
+            if isinstance(pointee, np.ndarray | Symbol):
+                words[word] += _address_of(pointee)
             else:
                 words[word] += function_address(pointee, target)
-        return np.array(words, np.int64)
+        return int64_array(*words)
 
     def _append(self, argument: Argument) -> None:
         if isinstance(argument, int | float):
-            self.words += argument_words(argument)
+            self.words.append(_word(argument) if isinstance(argument, float) else argument)
         elif isinstance(argument, Table):
-            self._point(np.array(argument.words, np.int64))
+            self._point(int64_array(*argument.words))
         elif not isinstance(argument, Place):
             self.words.append(ABSOLUTE)
             self._point(argument)
@@ -93,8 +90,17 @@ class Job(Loadable):
         self.words.append(offset)
 
 
-def _worthwhile_tasks(step: Step) -> int:
+_address_of = per_size(address_of)
+
+
+@per_size
+def _word(number: float) -> int:
+    return argument_words(number)[0]
+
+
+@per_size
+def _worthwhile_tasks(units: int, cost: float) -> int:
     """0 leaves the whole step to the caller's thread."""
-    if step.units == 1 or step.cost < _SMALLEST_SHARED_COST:
+    if units == 1 or cost < _SMALLEST_SHARED_COST:
         return 0
-    return max(min(int(step.cost / _TASK_COST), step.units), 1)
+    return max(min(int(cost / _TASK_COST), units), 1)

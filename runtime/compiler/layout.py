@@ -26,6 +26,10 @@ class Layout(NamedTuple):
     def has_tables(self) -> bool:
         return tuple in map(type, self.steps)
 
+    def strides(self, item_bytes: int) -> list[int]:
+        """In bytes, of a layout that has no tables."""
+        return [step * item_bytes for step in self.steps if isinstance(step, int)]
+
     def transpose(self, axes: Sequence[int]) -> "Layout":
         shape, steps = self.shape, self.steps
         return Layout(self.offset, tuple([shape[n] for n in axes]), tuple([steps[n] for n in axes]))
@@ -36,26 +40,33 @@ class Layout(NamedTuple):
     def take(self, axis: int, indices: Sequence[int]) -> "Layout":
         """Keep these indices of an axis. They are in range and not negative."""
         old = self.steps[axis]
-        step: Step
-        if isinstance(old, int) and isinstance(indices, range):
-            first, step = old * indices[0], old * indices.step
-        else:
-            offsets = [old * n if isinstance(old, int) else old[n] for n in indices]
-            first, step = offsets[0], offsets[min(1, len(offsets) - 1)] - offsets[0]
-            table = tuple([offset - first for offset in offsets])
-            if table != tuple([step * n for n in range(len(table))]):
-                step = table
+        if isinstance(indices, range) and not isinstance(old, tuple):
+            return self.narrow(axis, indices[0], len(indices), indices.step)
+        offsets = [old[n] if isinstance(old, tuple) else old * n for n in indices]
+        first, step = offsets[0], offsets[min(1, len(offsets) - 1)] - offsets[0]
+        table = tuple([offset - first for offset in offsets])
+        is_even = table == tuple([step * n for n in range(len(table))])
+        return self._with_axis(axis, first, len(indices), step if is_even else table)
+
+    def narrow(self, axis: int, first: int, count: int, gap: int = 1) -> "Layout":
+        """Keep `count` evenly spaced indices of an axis."""
+        step = self.steps[axis]
+        if isinstance(step, tuple):
+            return self.take(axis, range(first, first + count * gap, gap))
+        return self._with_axis(axis, step * first, count, step * gap)
+
+    def _with_axis(self, axis: int, offset: int, size: int, step: Step) -> "Layout":
         return Layout(
-            self.offset + first,
-            (*self.shape[:axis], len(indices), *self.shape[axis + 1 :]),
-            (*self.steps[:axis], step if len(indices) > 1 else 0, *self.steps[axis + 1 :]),
+            self.offset + offset,
+            (*self.shape[:axis], size, *self.shape[axis + 1 :]),
+            (*self.steps[:axis], step if size > 1 else 0, *self.steps[axis + 1 :]),
         )
 
     def box(self, start: Shape, shape: Shape) -> "Layout":
         layout = self
         for axis, (first, size) in enumerate(zip(start, shape, strict=True)):
             if size != self.shape[axis]:
-                layout = layout.take(axis, range(first, first + size))
+                layout = layout.narrow(axis, first, size)
         return layout
 
     def reshape(self, shape: Shape) -> "Layout | None":
@@ -78,7 +89,7 @@ class Layout(NamedTuple):
 
     def order(self) -> list[int]:
         """The axes from the slowest in memory to the quickest. Those that stand still are first."""
-        pace = [abs(s) if isinstance(s, int) else math.gcd(*s) for s in self.steps]
+        pace = [math.gcd(*s) if isinstance(s, tuple) else abs(s) for s in self.steps]
         return sorted(range(len(pace)), key=lambda axis: -(pace[axis] or math.inf))
 
     @property
@@ -99,6 +110,18 @@ def dense_in_order(shape: Shape, order: Sequence[int]) -> Layout:
     """Without gaps, and with its axes lying in memory in this order."""
     inverse = sorted(range(len(order)), key=order.__getitem__)
     return dense(tuple([shape[axis] for axis in order])).transpose(inverse)
+
+
+def broadcast_shapes(*shapes: Shape) -> Shape:
+    """NumPy's rule, for sizes that may be free."""
+    result = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, size in enumerate(shape, len(result) - len(shape)):
+            if result[axis] == 1:
+                result[axis] = size
+            elif size not in (1, result[axis]):
+                raise ValueError(f"{' and '.join(map(str, shapes))} cannot be broadcast together")
+    return tuple(result)
 
 
 def collapse(layouts: Sequence[Layout]) -> list[Layout]:

@@ -10,12 +10,14 @@ from ..kernels.gemm import STEP_BYTES, Gemm, Unrolling
 from ..kernels.program import Encoding
 from ..kernels.target import Target
 from ..kernels.window import Window
+from ..layer import Array
 from .constants import derived
 from .lower_winograd import choose_tile_size, winograd_step
 from .nodes import Anchor, Convolution, Pool, Product, View
 from .packing import Columns, pack_depthwise, pack_depthwise_stacks, pack_panels
 from .programs import Work
-from .steps import FLOATS, Argument, Format, Place, Step, natural_format, parts, power_of_two_below
+from .sizes import if_larger, int64_array, is_free, larger, per_size, smaller
+from .steps import FLOATS, Argument, Format, Place, Step, natural_format, parts, vector_width
 from .tiling import choose_columns, choose_rows, lookahead_pace
 
 Read = Callable[[View, Format], Place]
@@ -37,6 +39,13 @@ class _Walk(NamedTuple):
     tap_count: int
     run: int
     weight_row: int
+
+
+class _Blocks(NamedTuple):
+    """`Gemm`'s block table, and its length."""
+
+    table: Array
+    length: int
 
 
 def anchor_step(node: Anchor, work: Work, read: Read, pooled: Format, target: Target) -> Step:
@@ -69,11 +78,8 @@ def _window_step(
     if target.family == "arm":
         # Several registers wide, as long as they hold a row of weights and the sums.
         lanes = max(lanes, 16 if stacked and max(kernel) <= 3 else 8)
-    width = min(power_of_two_below(channels), lanes)
-    # The windows of one tile share their loads, which longer tiles do more of.
-    pixels = min(
-        (n for n in _WINDOW_TILES if n <= out_width), key=lambda n: parts(out_width, n) * (n + 1.5)
-    )
+    width = vector_width(channels, lanes)
+    pixels = _window_tile(out_width)
     row, pixel, _ = source.strides
     tiles = parts(out_width, pixels)
     program, words = work.bind()
@@ -91,6 +97,13 @@ def _window_step(
         height * tiles,
         node.size / min(width, target.lanes) * (kernel[0] * kernel[1] + len(work)),
     )
+
+
+def _window_tile(width: int) -> int:
+    """The windows of one tile share their loads, which longer tiles do more of."""
+    if is_free(width):
+        return _WINDOW_TILES[0] if width >= _WINDOW_TILES[0] else 1
+    return min((n for n in _WINDOW_TILES if n <= width), key=lambda n: parts(width, n) * (n + 1.5))
 
 
 def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Encoding]:
@@ -140,22 +153,31 @@ def _convolution_step(node: Convolution, work: Work, read: Read, target: Target)
     ]
     run = CELL_BYTES[dot] * parts(merged * channels, DEPTH[dot])
     walk = _Walk(row * stride[0], pixel * stride[1], len(taps), run, 0)
-    return _gemm_step(node, work, dot, columns, (source, panels), taps, blocks, walk, target)
+    table = _Blocks(np.array(blocks, np.int64), len(blocks))
+    return _gemm_step(node, work, dot, columns, (source, panels), taps, table, walk, target)
 
 
 def _product_step(node: Product, work: Work, read: Read, target: Target) -> Step:
     dot: Dot = "words" if node.holds_sums else "float"
     left, right = (read(x, Format("s16", x.scale) if x.scale else FLOATS) for x in node.views)
     batch, steps, count, _ = right.layout.shape
-    columns = _columns(count, dot, target)
-    blocks = [
-        [group * left.strides[0], group * right.strides[0] + firsts[0] * STEP_BYTES]
-        + [group * count + first for first in firsts]
-        for group in range(batch)
-        for firsts in columns.firsts()
-    ]
+    if is_free(count):
+        columns = Columns(count, 2, vector_width(count, target.lanes))
+    else:
+        columns = _columns(count, dot, target)
+    table = _product_blocks(batch, left.strides[0], right.strides[0], *columns)
+    blocks = _Blocks(table, batch * columns.blocks)
     walk = _Walk(0, left.strides[1], 1, steps * STEP_BYTES, right.strides[1])
     return _gemm_step(node, work, dot, columns, (left, right), [0], blocks, walk, target)
+
+
+@per_size
+def _product_blocks(batch: int, left_stride: int, right_stride: int, *shape: int) -> Array:
+    columns = Columns(*shape)
+    firsts = np.array(columns.firsts(), np.int64)
+    offsets = np.column_stack([np.zeros_like(firsts[:, 0]), firsts[:, 0] * STEP_BYTES, firsts])
+    per_group = [left_stride, right_stride, *[columns.channels] * columns.vectors]
+    return offsets + np.arange(batch)[:, None, None] * per_group
 
 
 def _gemm_step(
@@ -165,7 +187,7 @@ def _gemm_step(
     columns: Columns,
     operands: tuple[Place, Argument],
     taps: list[int],
-    blocks: list[list[int]],
+    blocks: _Blocks,
     walk: _Walk,
     target: Target,
 ) -> Step:
@@ -173,18 +195,19 @@ def _gemm_step(
     pixels, depth_bytes = height * width, walk.tap_count * walk.run
     rows = choose_rows(pixels, columns, dot, target)
     tiles = parts(pixels, rows)
-    tiles_per_span = min(
-        _SPAN_BYTES // (rows * max(walk.pixel_stride, 1)),
+    tiles_per_span = smaller(
+        _SPAN_BYTES // (rows * larger(walk.pixel_stride, 1)),
         _MOST_TILES_PER_SPAN,
-        tiles * len(blocks) // _FEWEST_UNITS,
+        tiles * blocks.length // _FEWEST_UNITS,
     )
-    spans = parts(tiles, max(tiles_per_span, 1))
+    spans = parts(tiles, larger(tiles_per_span, 1))
     span = rows * parts(tiles, spans)
     spans = parts(pixels, span)
     # Threads share out the larger operand, and each reads all of the smaller one.
     panel_bytes = columns.vectors * columns.lanes * depth_bytes
-    weight_bytes = len(blocks) * panel_bytes
-    blocks_inner = pixels * (walk.pixel_stride + node.shape[2]) > weight_bytes
+    weight_bytes = blocks.length * panel_bytes
+    image_bytes = pixels * (walk.pixel_stride + node.shape[2])
+    inner_count = if_larger(image_bytes, weight_bytes, blocks.length, spans)
     program, words = work.bind()
     kernel = Gemm(
         *(dot, rows, columns.vectors, columns.width, isinstance(node, Convolution), program),
@@ -192,15 +215,15 @@ def _gemm_step(
         has_one_tap=len(taps) == 1,
         starts_at_zero=operands[0].format.encoding != "u8",
     )
-    registers = len(blocks) * columns.vectors * columns.lanes // target.lanes
+    registers = blocks.length * columns.vectors * columns.lanes // target.lanes
     return Step(
         kernel,
         [
-            *(*operands, np.array(taps, np.int64), np.array(blocks, np.int64), *walk),
-            *(width, pixels, span, len(blocks) if blocks_inner else spans, int(blocks_inner)),
+            *(*operands, int64_array(*taps), blocks.table, *walk),
+            *(width, pixels, span, inner_count, if_larger(image_bytes, weight_bytes, 1, 0)),
             *(panel_bytes, lookahead_pace(columns, span // rows)),
             *words,
         ],
-        spans * len(blocks),
-        registers * max(pixels, 4) * (depth_bytes / STEP_BYTES + len(work)),
+        spans * blocks.length,
+        registers * larger(pixels, 4) * (depth_bytes / STEP_BYTES + len(work)),
     )

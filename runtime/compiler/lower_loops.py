@@ -11,7 +11,8 @@ from ..kernels.target import Target
 from ..layer import Shape
 from .layout import Layout, collapse, dense
 from .programs import LARGEST_PICKED_STEP, Work, access
-from .steps import Argument, Place, Step, parts, power_of_two_below
+from .sizes import if_larger, larger, settled, smaller
+from .steps import Argument, Place, Step, parts, vector_width
 
 # Elements in a unit of work: enough to hide the cost of starting one.
 _UNIT_SIZE = 2048
@@ -34,9 +35,9 @@ def elementwise_step(work: Work, target: Target) -> Step:
     if target.family == "arm":
         # Its registers are short and many.
         lanes = 8 if woven else 16
-    width = min(power_of_two_below(size // (woven or 1)), lanes) * (woven or 1)
-    span = width * parts(min(size, _UNIT_SIZE), width)
-    row_span = max(_UNIT_SIZE // span, 1)
+    width = vector_width(size // (woven or 1), lanes) * (woven or 1)
+    span = width * parts(smaller(size, _UNIT_SIZE), width)
+    row_span = larger(_UNIT_SIZE // span, 1)
     counts = [*outer, parts(rows, row_span), parts(size, span)]
     program, words = work.bind(_woven_access if woven else None)
     return Step(
@@ -59,13 +60,13 @@ def _weave_count(layouts: list[Layout], source_count: int) -> int:
         is_run = index < source_count and before == 1 and isinstance(last, int)
         if not is_run and (before, last) not in ((count, 1), (0, 0)):
             return 0
-    return count
+    return settled(count)
 
 
 def _woven_access(place: Place) -> tuple[Access, list[Argument]]:
     offset, shape, (*outer, before, last) = place.layout
     how, words = access(place.with_layout(Layout(offset, shape[:-1], (*outer, last))))
-    return how._replace(inner="woven", step=shape[-1]) if before == 1 else how, words
+    return how._replace(inner="woven", step=settled(shape[-1])) if before == 1 else how, words
 
 
 def copy_step(source: Place, result: Place, nonnegative: bool, target: Target) -> Step:
@@ -103,23 +104,23 @@ def _transposed_axis(source: Place, result: Place) -> int | None:
     if source.layout.has_tables or 1 not in steps[:-1] or result.layout.steps[-1] != 1:
         return None
     axis = steps.index(1)
-    return axis if min(shape[axis], shape[-1]) > LARGEST_PICKED_STEP else None
+    return axis if smaller(shape[axis], shape[-1]) > LARGEST_PICKED_STEP else None
 
 
 def _transpose_step(source: Place, result: Place, axis: int, target: Target) -> Step:
     shape = source.layout.shape
     outer = [n for n in range(len(shape) - 1) if n != axis]
     rows, columns = shape[-1], shape[axis]
-    block = min(power_of_two_below(min(rows, columns)), target.lanes)
-    counts = [*(shape[n] for n in outer), parts(max(rows, columns), block)]
+    block = vector_width(smaller(rows, columns), target.lanes)
+    counts = [*(shape[n] for n in outer), parts(larger(rows, columns), block)]
     return Step(
-        Transpose(KIND[source.format.encoding], len(outer), block, rows >= columns),
+        Transpose(KIND[source.format.encoding], len(outer), block),
         [
             *(source, result),
             *counts,
             *(source.strides[n] for n in (*outer, -1)),
             *(result.strides[n] for n in (*outer, axis)),
-            *(max(rows, columns), min(rows, columns)),
+            *(larger(rows, columns), smaller(rows, columns), if_larger(columns, rows, 0, 1)),
         ],
         math.prod(counts),
         source.layout.size / block * 8,
@@ -141,7 +142,7 @@ def reduce_step(work: Work, results: Work, kept: Shape, combine: Combine, target
     results.rearrange([x.transpose([*kept_axes, inner]) for x in layouts[count:-1]])
 
     # Two vectors of sums hide the latency of an addition.
-    width = min(power_of_two_below(shape[-1]), 2 * target.lanes)
+    width = vector_width(shape[-1], 2 * target.lanes)
     counts = [*(shape[n] for n in kept_axes), parts(shape[-1], width) if is_kept[-1] else 1]
     (program, words), (result_program, result_words) = work.bind(), results.bind()
     ranks = len(kept_axes), len(reduced_axes)

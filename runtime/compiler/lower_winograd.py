@@ -13,7 +13,8 @@ from .constants import derived
 from .nodes import Convolution, Geometry
 from .packing import WEIGHT_TYPE, Columns, Packing, in_cells, panel_channels
 from .programs import Work
-from .steps import Place, Step, parts, power_of_two_below
+from .sizes import larger, per_size, settled
+from .steps import Place, Step, parts, vector_width
 from .tiling import choose_columns, choose_rows, lookahead_pace, product_cycles
 
 _GEOMETRY = Geometry((3, 3), (1, 1), (1, 1))
@@ -30,13 +31,12 @@ def _dot(node: Convolution) -> Dot:
     return "words" if node.holds_sums else "float"
 
 
-def _input_width(node: Convolution, target: Target) -> int:
-    return min(power_of_two_below(node.weight.shape[1]), target.lanes * DEPTH[_dot(node)])
+def _input_width(channels: int, dot: Dot, target: Target) -> int:
+    return vector_width(channels, target.lanes * DEPTH[dot])
 
 
-def _cycles(node: Convolution, dot: Dot, rows: int, depth: int, target: Target) -> float:
+def _cycles(outputs: int, dot: Dot, rows: int, depth: int, target: Target) -> float:
     """Of a product with `rows` rows, which takes `depth` weights per output channel."""
-    outputs = len(node.weight)
     fetching = outputs * depth * STEP_BYTES / DEPTH[dot] / _WEIGHT_BYTES_PER_CYCLE
     multiplying = product_cycles(rows, outputs, depth, dot, target)
     return max(fetching, multiplying) + 0.3 * min(fetching, multiplying)
@@ -46,20 +46,35 @@ def choose_tile_size(node: Convolution, direct: Dot, target: Target) -> int | No
     """None where the direct product is quicker, or where Winograd's would not be exact."""
     if node.window != _GEOMETRY or node.groups > 1 or (node.holds_sums and target.family != "x86"):
         return None
-    (height, width, outputs), channels, dot = node.shape, node.weight.shape[1], _dot(node)
+    sizes = tuple(size for size in VARIANTS if _is_exact(node, size))
+    # Floats round by the method, so a trace with free sizes must choose as any other would.
+    (height, width, outputs), channels = node.shape, node.weight.shape[1]
+    return settled(_quickest(sizes, height, width, outputs, channels, _dot(node), direct, target))
+
+
+@per_size
+def _quickest(
+    sizes: tuple[int, ...],
+    height: int,
+    width: int,
+    outputs: int,
+    channels: int,
+    dot: Dot,
+    direct: Dot,
+    target: Target,
+) -> int | None:
     costs: dict[int | None, float] = {
-        None: _cycles(node, direct, height * width, 9 * channels, target)
+        None: _cycles(outputs, direct, height * width, 9 * channels, target)
     }
-    for size in VARIANTS:
+    for size in sizes:
         tiles, points = parts(height, size) * parts(width, size), (size + 2) ** 2
-        transforms = _INPUT_CYCLES * parts(channels, _input_width(node, target))
+        transforms = _INPUT_CYCLES * parts(channels, _input_width(channels, dot, target))
         transforms += _OUTPUT_CYCLES * parts(outputs, target.lanes)
         if size <= min(height, width):
             costs[size] = points * (
-                _cycles(node, dot, tiles, channels, target) + tiles * transforms
+                _cycles(outputs, dot, tiles, channels, target) + tiles * transforms
             )
-    ranked = sorted(costs, key=costs.__getitem__)
-    return next(size for size in ranked if size is None or _is_exact(node, size))
+    return min(costs, key=costs.__getitem__)
 
 
 def _is_exact(node: Convolution, size: int) -> bool:
@@ -88,7 +103,7 @@ def winograd_step(node: Convolution, size: int, source: Place, work: Work, targe
     across = parts(width, size)
     tiles = across * parts(height, size)
     rows = choose_rows(tiles, columns, dot, target)
-    input_width = _input_width(node, target)
+    input_width = _input_width(channels, dot, target)
     program, words = work.bind()
     run = STEP_BYTES * parts(channels, DEPTH[dot])
     tile = rows, columns.vectors, columns.width
@@ -113,5 +128,5 @@ def winograd_step(node: Convolution, size: int, source: Place, work: Work, targe
         tiles * points * columns.blocks * columns.vectors * (run / STEP_BYTES + 8),
         scratch_bytes=span * bytes_per_tile,
         # Every task that starts within a span transforms its inputs again.
-        most_tasks=max(spans // _FEWEST_SPANS_TO_SHARE, 1),
+        most_tasks=larger(spans // _FEWEST_SPANS_TO_SHARE, 1),
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..kernels.elementwise import Combine
 from ..layer import Array, Shape
-from .layout import Layout, dense, dense_in_order
+from .layout import Layout, broadcast_shapes, dense, dense_in_order
 from .nodes import Assembly, Constant, Map, Node, Reduction, Rows, Source, Untraceable, View
 
 Operand = View | Array | float
@@ -92,7 +92,7 @@ def elementwise(function: str, operands: Sequence[Operand]) -> View:
     """Apply a function, with NumPy's broadcasting."""
     views = [operand for operand in operands if isinstance(operand, View)]
     shapes = {x.layout.shape if isinstance(x, View) else np.shape(x) for x in operands} - {()}
-    shape = shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)
+    shape = shapes.pop() if len(shapes) == 1 else broadcast_shapes(*shapes)
     lead = max(views, key=lambda view: (view.layout.size, _leadership(view)))
     covering = lead.covering_order() if lead.layout.shape == shape else None
     order = covering or lead.layout.broadcast(shape).order()

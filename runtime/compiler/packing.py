@@ -12,6 +12,7 @@ from ..kernels.program import UNSIGNED_OFFSET
 from ..kernels.target import Target
 from ..layer import Array
 from .constants import aligned_empty, derived
+from .sizes import settled
 from .steps import Loadable, parts
 
 WEIGHT_TYPE = {"float": np.float32, "words": np.int16, "bytes": np.int8, "octets": np.int8}
@@ -93,7 +94,7 @@ class Columns(NamedTuple):
 
     @property
     def width(self) -> int:
-        return min(self.channels, self.lanes)
+        return self.lanes if self.channels >= self.lanes else settled(self.channels)
 
     @property
     def blocks(self) -> int:

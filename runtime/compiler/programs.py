@@ -5,6 +5,7 @@ from typing import Any, Literal
 
 from ..kernels.program import Access, Program, Store
 from .layout import Layout, Step
+from .sizes import settled
 from .steps import Argument, Place, Table
 
 # Other numbers are arguments, so that layers which differ only in them share a kernel.
@@ -111,5 +112,5 @@ def access(place: Place) -> tuple[Access, list[Argument]]:
     outer, inner = tuple(map(_mode, steps[:-1])), steps[-1]
     how = Access(place.format.encoding, outer, "dense" if inner == 1 else _mode(inner))
     if isinstance(inner, int) and 1 < inner <= LARGEST_PICKED_STEP:
-        how = how._replace(inner="every", step=inner)
+        how = how._replace(inner="every", step=settled(inner))
     return how, [place, *words]

@@ -22,7 +22,7 @@ from .lower_loops import border_step, copy_step, elementwise_step, is_transposit
 from .nodes import Anchor, Assembly, Constant, Map, Node, Pool, Reduction, Rows, Scan, Source, View
 from .operations import copy, whole
 from .programs import Work
-from .steps import FLOATS, Argument, Buffer, Format, Place, Step, natural_format, power_of_two_below
+from .steps import FLOATS, Argument, Buffer, Format, Place, Step, natural_format, vector_width
 
 
 def schedule(
@@ -147,7 +147,7 @@ class _Scheduler:
     def _look_up(self, node: Rows) -> None:
         result, indices = self._dense_result(node), self.read(node.views[0], FLOATS)
         table = np.ascontiguousarray(node.table)
-        width = min(power_of_two_below(table.shape[1]), self._target.lanes)
+        width = vector_width(table.shape[1], self._target.lanes)
         kernel = Lookup("int8" if table.dtype == np.int8 else "float32", width)
         arguments: list[Argument] = [indices, table, result, *table.shape]
         self._add(Step(kernel, arguments, indices.layout.size, node.size / width))

@@ -1,6 +1,5 @@
 """Buffers, and the kernel calls that read and write them."""
 
-import math
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -15,6 +14,7 @@ from ..layer import Array
 from ..layers.primitives import quantize
 from .layout import Layout
 from .nodes import View
+from .sizes import per_size, settled
 
 DTYPE: dict[Encoding, Any] = {
     "f32": np.float32,
@@ -81,9 +81,7 @@ class Place(NamedTuple):
 
     @property
     def strides(self) -> list[int]:
-        """In bytes. The layout has no tables."""
-        size = self.format.item_bytes
-        return [step * size for step in self.layout.steps if isinstance(step, int)]
+        return self.layout.strides(self.format.item_bytes)
 
 
 class Table(NamedTuple):
@@ -117,9 +115,15 @@ class Step(NamedTuple):
     layer: str = ""
 
 
-def power_of_two_below(number: int) -> int:
-    return 1 << (number.bit_length() - 1)
+def vector_width(size: int, most: int) -> int:
+    """The widest vector that fits an axis of this size. It is a power of two, as `most` is."""
+    return settled(_vector_width(size, most))
+
+
+@per_size
+def _vector_width(size: int, most: int) -> int:
+    return min(1 << (size.bit_length() - 1), most)
 
 
 def parts(size: int, part: int) -> int:
-    return math.ceil(size / part)
+    return -(-size // part)

@@ -1,6 +1,7 @@
 """A stand-in for an ndarray. Given to a layer's `forward`, it records what is done to it."""
 
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,7 +14,9 @@ from ..kernels.functions import FUNCTIONS
 from ..layer import Shape
 from ..layers import primitives
 from . import contractions, operations
+from .layout import broadcast_shapes
 from .nodes import Scan, Source, Untraceable, View
+from .sizes import is_free, per_size
 
 _FLOAT32, _INT8, _INT32 = np.dtype(np.float32), np.dtype(np.int8), np.dtype(np.int32)
 _ALIASES = {"fabs": "absolute", "fmax": "maximum", "fmin": "minimum"}
@@ -71,13 +74,21 @@ class Tensor(NDArrayOperatorsMixin):
         return self
 
     def reshape(self, *sizes: Any) -> "Tensor":
-        return Tensor(operations.reshape(self.traced, _stub(self.shape).reshape(*sizes).shape))
+        wanted = tuple(sizes[0]) if len(sizes) == 1 and np.iterable(sizes[0]) else sizes
+        shape = [size if is_free(size) else operator.index(size) for size in wanted]
+        if -1 in shape and 0 not in shape:
+            shape[shape.index(-1)] = self.size // -math.prod(shape)
+        if math.prod(shape) != self.size or any(size < 1 for size in shape):
+            raise ValueError(f"cannot reshape array of size {self.size} into shape {wanted}")
+        return Tensor(operations.reshape(self.traced, tuple(shape)))
 
     def ravel(self) -> "Tensor":
         return self.reshape(-1)
 
     def squeeze(self, axis: Any = None) -> "Tensor":
-        return self.reshape(_stub(self.shape).squeeze(axis).shape)
+        axes = range(self.ndim) if axis is None else normalize_axis_tuple(axis, self.ndim)
+        sizes = enumerate(self.shape)
+        return self.reshape([n for at, n in sizes if at not in axes or (axis is None and n > 1)])
 
     def transpose(self, *axes: Any) -> "Tensor":
         if len(axes) == 1 and not isinstance(axes[0], int):
@@ -96,6 +107,8 @@ class Tensor(NDArrayOperatorsMixin):
 
     def take(self, indices: Any, axis: int) -> "Tensor":
         axis = normalize_axis_index(axis, self.ndim)
+        if type(indices) is int and -self.shape[axis] <= indices < self.shape[axis]:
+            return self._sliced(slice(indices, indices + 1 or None), axis).squeeze(axis)
         if not isinstance(indices, range):
             chosen = np.arange(self.shape[axis])[indices]
             shape = (*self.shape[:axis], *chosen.shape, *self.shape[axis + 1 :])
@@ -106,6 +119,15 @@ class Tensor(NDArrayOperatorsMixin):
         if not indices:
             raise Untraceable
         return Tensor(self.traced.with_layout(self.traced.layout.take(axis, indices)))
+
+    def _sliced(self, index: slice, axis: int) -> "Tensor":
+        if index == slice(None):
+            return self
+        bounds = self.shape[axis], index.start, index.stop, index.step
+        if not (count := _slice_length(*bounds)):
+            raise Untraceable
+        layout = self.traced.layout.narrow(axis, _slice_start(*bounds), count, index.step or 1)
+        return Tensor(self.traced.with_layout(layout))
 
     def __getitem__(self, key: Any) -> "Tensor":
         keys = list(key) if isinstance(key, tuple) else [key]
@@ -119,7 +141,7 @@ class Tensor(NDArrayOperatorsMixin):
             elif index is None:
                 result, axis = _expand_dims(result, axis), axis + 1
             elif isinstance(index, slice):
-                result, axis = result.take(range(result.shape[axis])[index], axis), axis + 1
+                result, axis = result._sliced(index, axis), axis + 1
             else:
                 result, axis = result.take(index, axis), axis + np.ndim(index)
         return result
@@ -143,6 +165,16 @@ class Tensor(NDArrayOperatorsMixin):
 
     def min(self, axis: Any = None, keepdims: bool = False) -> "Tensor":
         return self._reduce("min", axis, keepdims)
+
+
+@per_size
+def _slice_start(size: int, *bounds: int | None) -> int:
+    return range(size)[slice(*bounds)].start
+
+
+@per_size
+def _slice_length(size: int, *bounds: int | None) -> int:
+    return len(range(size)[slice(*bounds)])
 
 
 def _stub(shape: Shape) -> Any:
@@ -193,7 +225,10 @@ def _clip(x: Any, low: Any, high: Any) -> Any:
 
 
 def _expand_dims(x: Tensor, axis: Any) -> Tensor:
-    return x.reshape(np.expand_dims(_stub(x.shape), axis).shape)
+    sizes = iter(x.shape)
+    # A 2 marks each old axis.
+    marks = np.expand_dims(_stub((2,) * x.ndim), axis).shape
+    return x.reshape([next(sizes) if mark == 2 else 1 for mark in marks])
 
 
 def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
@@ -202,8 +237,10 @@ def _moveaxis(x: Tensor, source: Any, destination: Any) -> Tensor:
 
 
 def _broadcast_to(x: Tensor, shape: Any) -> Tensor:
-    layout = x.traced.layout.broadcast(np.broadcast_to(_stub(x.shape), shape).shape)
-    return Tensor(x.traced.with_layout(layout))
+    shape = tuple(shape) if np.iterable(shape) else (shape,)
+    if broadcast_shapes(x.shape, shape) != shape:
+        raise ValueError(f"{x.shape} cannot be broadcast to {shape}")
+    return Tensor(x.traced.with_layout(x.traced.layout.broadcast(shape)))
 
 
 def _concatenate(operands: Sequence[Any], axis: int = 0) -> Tensor:
@@ -239,6 +276,10 @@ def _quantize(x: Any, scale: Any) -> Tensor:
     if not isinstance(x, Tensor) or x.dtype != _FLOAT32:
         raise Untraceable
     return Tensor(operations.quantize(x.traced, _unwrapped(scale)))
+
+
+def _sized_by(x: Any, *others: Any) -> Tensor:
+    return x if isinstance(x, Tensor) else Tensor(operations.constant(x))
 
 
 def _scan(rows: Any, state: Any, step: Callable[[Any, Any], Any]) -> Tensor:
@@ -280,6 +321,7 @@ _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
     primitives.round_to_float16: lambda x: _apply("round_to_float16", x),
     primitives.round_to_bfloat16: lambda x: _apply("round_to_bfloat16", x),
     primitives.lookup: _lifted(operations.lookup),
+    primitives.sized_by: _sized_by,
     primitives.scan: _scan,
     primitives.quantize: _quantize,
     primitives.matmul: _lifted(contractions.matmul),

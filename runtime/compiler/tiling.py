@@ -6,6 +6,7 @@ from ..kernels.dots import DEPTH, Dot, spare_registers, step_cost, steps_per_loa
 from ..kernels.ir import CACHE_LINE
 from ..kernels.target import Target
 from .packing import Columns
+from .sizes import is_free, smaller
 from .steps import parts
 
 # Each row needs an address in a general register.
@@ -38,7 +39,7 @@ def _cycles(rows: int, registers: int, dot: Dot, target: Target) -> float:
 
 
 def _registers(columns: Columns, target: Target) -> int:
-    return columns.vectors * columns.lanes // target.lanes
+    return columns.vectors * parts(columns.lanes, target.lanes)
 
 
 @functools.cache
@@ -69,9 +70,15 @@ def product_cycles(pixels: int, outputs: int, depth: int, dot: Dot, target: Targ
     return columns.blocks * parts(pixels, rows) * tile
 
 
-@functools.lru_cache(maxsize=4096)
 def choose_rows(pixels: int, columns: Columns, dot: Dot, target: Target) -> int:
     """The full tile, unless a shorter one wastes much less: each new one is another compile."""
+    if is_free(pixels):
+        return _row_choices(_registers(columns, target), dot, target)[-1]
+    return _best_rows(pixels, columns, dot, target)
+
+
+@functools.lru_cache(maxsize=4096)
+def _best_rows(pixels: int, columns: Columns, dot: Dot, target: Target) -> int:
     registers = _registers(columns, target)
     choices = _row_choices(registers, dot, target)
 
@@ -84,4 +91,4 @@ def choose_rows(pixels: int, columns: Columns, dot: Dot, target: Target) -> int:
 
 def lookahead_pace(columns: Columns, tiles: int) -> int:
     """The bytes to fetch per step, so that `tiles` passes over one panel fetch the next."""
-    return min(parts(columns.vectors * columns.lanes * 4, tiles), CACHE_LINE)
+    return smaller(parts(columns.vectors * columns.lanes * 4, tiles), CACHE_LINE)

@@ -1,10 +1,13 @@
 """Compiling a run of layers for the sizes of its inputs."""
 
+import contextlib
+import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..errors import ModelError
 from ..execution.reference import run_layer
 from ..kernels.target import Target
 from ..layer import Array, Layer, Shape
@@ -14,10 +17,17 @@ from .constants import freeze
 from .executable import Executable, StepTime
 from .layout import dense_in_order
 from .nodes import Source, Untraceable, View
+from .sizes import Recording
 from .tensor import Tensor
 
 # OCR users meet a new width with almost every line. Each holds up to a megabyte.
 _MOST_SIZES = 256
+# The first sizes get traces of their own, whose tiles fit them best.
+_TUNED_SIZES = 2
+# Where a layer needs the value of a size, a template serves little else. Past this many in a row
+# that were never used again, no more are made.
+_MOST_MISSES = 12
+_MOST_TEMPLATES = 64
 
 
 class UntraceableLayer(Exception):
@@ -70,6 +80,30 @@ class _Compiled(NamedTuple):
     constants: dict[str, Array]
 
 
+class _Template(NamedTuple):
+    """A trace in which the sizes that have been seen to vary are free."""
+
+    # With 0 for each free size.
+    signatures: tuple[Signature, ...]
+    recording: Recording
+    compiled: _Compiled
+
+    def fitted(self, signatures: Sequence[Signature]) -> _Compiled | None:
+        sizes = []
+        for signature, pattern in zip(signatures, self.signatures, strict=True):
+            if (signature.order, signature.is_int8) != (pattern.order, pattern.is_int8):
+                return None
+            for size, fixed in zip(signature.shape, pattern.shape, strict=True):
+                if not fixed:
+                    sizes.append(size)
+                elif size != fixed:
+                    return None
+        if (values := self.recording.replay(sizes)) is None:
+            return None
+        executable = self.compiled.executable
+        return self.compiled._replace(executable=executable and executable.resized(values))
+
+
 class CompiledLayers:
     """Layers that all trace, as one function from some blobs to others."""
 
@@ -84,6 +118,8 @@ class CompiledLayers:
         self.layers, self.inputs, self.outputs = layers, inputs, outputs
         self._target, self._lends = target, lends
         self._compiled: dict[tuple[Signature, ...], _Compiled] = {}
+        self._templates: list[_Template] = []
+        self._misses = 0
 
     def _bind(self, blobs: Mapping[str, Array]) -> tuple[_Compiled, list[Array]]:
         prepared = [_prepare(blobs[name]) for name in self.inputs]
@@ -91,7 +127,7 @@ class CompiledLayers:
         if (compiled := self._compiled.get(key)) is None:
             # Threads that start together would each trace the same size.
             with COMPILER_LOCK:
-                compiled = self._compiled[key] = self._compiled.get(key) or self._compile(key)
+                compiled = self._compiled[key] = self._compiled.get(key) or self._for_size(key)
                 if len(self._compiled) > _MOST_SIZES:
                     del self._compiled[next(iter(self._compiled))]
         return compiled, [array for _, array in prepared]
@@ -104,8 +140,40 @@ class CompiledLayers:
         return results
 
     def profile(self, blobs: Mapping[str, Array], threads: int, repeats: int) -> list[StepTime]:
-        compiled, arrays = self._bind(blobs)
-        return compiled.executable.profile(arrays, threads, repeats) if compiled.executable else []
+        prepared = [_prepare(blobs[name]) for name in self.inputs]
+        executable = self._compile([signature for signature, _ in prepared]).executable
+        arrays = [array for _, array in prepared]
+        return executable.profile(arrays, threads, repeats) if executable else []
+
+    def _for_size(self, signatures: Sequence[Signature]) -> _Compiled:
+        for index, template in enumerate(self._templates):
+            if compiled := template.fitted(signatures):
+                self._templates.insert(0, self._templates.pop(index))
+                self._misses = 0
+                return compiled
+        if len(self._compiled) >= _TUNED_SIZES and self._misses < _MOST_MISSES:
+            self._misses += 1
+            # A layer may need a real int. If the fault is the model's, a plain trace reports it.
+            with contextlib.suppress(UntraceableLayer, ModelError, AttributeError):
+                self._templates = [self._template(signatures), *self._templates][:_MOST_TEMPLATES]
+                if compiled := self._templates[0].fitted(signatures):
+                    return compiled
+        return self._compile(signatures)
+
+    def _template(self, signatures: Sequence[Signature]) -> _Template:
+        patterns = []
+        sizes: list[int] = []
+        for index, signature in enumerate(signatures):
+            earlier = (key[index] for key in self._compiled)
+            seen = [other.shape for other in earlier if other.order == signature.order]
+            varies = [len(set(column)) > 1 for column in zip(signature.shape, *seen, strict=True)]
+            sizes += itertools.compress(signature.shape, varies)
+            shape = [0 if free else n for n, free in zip(signature.shape, varies, strict=True)]
+            patterns.append(signature._replace(shape=tuple(shape)))
+        recording = Recording(sizes)
+        free = iter(recording.inputs)
+        traced = [x._replace(shape=tuple([n or next(free) for n in x.shape])) for x in patterns]
+        return _Template(tuple(patterns), recording, self._compile(traced))
 
     def _compile(self, signatures: Sequence[Signature]) -> _Compiled:
         blobs: dict[str, Any] = {

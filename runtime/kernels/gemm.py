@@ -25,8 +25,8 @@ class Unrolling(NamedTuple):
 
     @classmethod
     def of(cls, run: int, dot: Dot, target: Target) -> "Unrolling":
-        loads, steps_left = divmod(run // CELL_BYTES[dot], steps_per_load(dot, target))
-        return cls(loads > 0, steps_left)
+        steps, per_load = run // CELL_BYTES[dot], steps_per_load(dot, target)
+        return cls(steps >= per_load, int(steps % per_load))
 
 
 class Sums:

@@ -21,20 +21,20 @@ class Transpose(NamedTuple):
     kind: str
     outer_rank: int
     block: int
-    strips_are_rows: bool
 
     def emit(self, code: Code, target: Target) -> None:
         source, result = code.address(), code.address()
         unit_counts = code.integers(self.outer_rank + 1)
         source_strides, result_strides = (code.integers(self.outer_rank + 1) for _ in range(2))
-        across, along = code.integers(2)
+        across, along, strips_are_rows = code.integers(3)
         size = BYTES[self.kind]
 
         with code.loop(code.begin, code.end) as unit:
             *outer, strip = unravel(unit, unit_counts)
             fixed = (strip * self.block).min(across - self.block)
             with code.vectors(0, along, along, self.block) as moving:
-                row, column = (fixed, moving) if self.strips_are_rows else (moving, fixed)
+                row = strips_are_rows.differs(0).select(fixed, moving)
+                column = fixed + moving - row
                 read = _moved(source, [*outer, row], source_strides) + column * size
                 write = _moved(result, [*outer, column], result_strides) + row * size
                 rows = [read + source_strides[-1] * n for n in range(self.block)]

@@ -115,4 +115,4 @@ def evaluate_expression(layer: Layer, expression: str, shapes: Sequence[Shape]) 
             stack.append(_narrow(value))
     except (ArithmeticError, TypeError, ValueError) as error:
         raise layer.error(f"its expression {expression} fails on {list(shapes)}: {error}") from None
-    return tuple(int(value) for value in reversed(stack))
+    return tuple(math.trunc(value) for value in reversed(stack))

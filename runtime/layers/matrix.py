@@ -95,7 +95,8 @@ class Gemm(BlockQuantizable):
         if c is not None:
             if c.ndim == 1 and c.shape[0] != y.shape[1]:
                 c = c.reshape(-1, 1)
-            if np.broadcast_shapes(c.shape, y.shape) != y.shape:
+            sizes = zip(c.shape[::-1], y.shape[::-1], strict=False)
+            if c.ndim > y.ndim or any(size not in (1, wanted) for size, wanted in sizes):
                 raise self.error(f"its C is {c.shape}, but the product is {y.shape}")
             y = y + (c if self.beta == 1 else c * self.beta)
         y = y if self.alpha == 1 else y * self.alpha

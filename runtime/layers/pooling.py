@@ -127,7 +127,7 @@ class _Pooling(Layer):
 
     def _divisor(self, sizes: Shape, padded: Shape) -> Array | float:
         """How many values each window averages."""
-        if self.avgpool_count_include_pad:
+        if self.avgpool_count_include_pad or sizes == padded:
             return float(math.prod(self.kernel))
         counts = window_counts(padded, self.kernel, self.stride, (1,) * len(sizes))
         lengths = []

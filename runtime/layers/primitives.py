@@ -74,6 +74,12 @@ def lookup(indices: Array, table: Array) -> Array:
     return table.take(rows, axis=0, mode="clip").astype(np.float32, copy=False)
 
 
+@_traceable
+def sized_by(x: Array, *others: Array) -> Array:
+    """`x`, about to be cut to the sizes of other blobs. A trace stops treating it as a constant."""
+    return x
+
+
 def window_counts(sizes: Shape, kernel: Shape, stride: Shape, dilation: Shape) -> Shape:
     """How many whole windows fit along each axis."""
     extents = [step * (taps - 1) + 1 for taps, step in zip(kernel, dilation, strict=True)]

@@ -31,6 +31,7 @@ from .axes import (
 )
 from .expression import check_expression, evaluate_expression, inputs_read
 from .geometry import Pads
+from .primitives import sized_by
 
 
 @register
@@ -197,7 +198,7 @@ class Crop(_Region):
 
     def forward(self, *inputs: Array) -> Array:
         shapes = [blob.shape for blob in inputs]
-        return inputs[0][self.box(*self._region(shapes), shapes[0])]
+        return sized_by(*inputs)[self.box(*self._region(shapes), shapes[0])]
 
     def _region(self, shapes: list[Shape]) -> tuple[list[int], list[int]]:
         """Where the kept part starts on each axis, and how long it is."""
