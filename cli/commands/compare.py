@@ -7,7 +7,7 @@ import typer
 
 from ...runtime.errors import DataError
 from ...runtime.files import check_outputs, write_atomically
-from ...runtime.formats.load import load_graph, model_files
+from ...runtime.formats.load import load_graph
 from ..app import note, progress_bars
 from ..options.inputs import DataOption, InputOptions, parse_number
 from ..options.scheduling import SchedulerOption
@@ -27,8 +27,9 @@ def compare(
         Path | None,
         typer.Option(
             metavar="PATH",
-            help="Lines of FILE LABEL, a folder of class folders, a COCO .json, or a folder of "
-            "YOLO .txt files, masks or target images. Without it, the float model is the truth.",
+            help="Lines of FILE LABEL, a folder of class folders, a COCO .json, a YOLO "
+            "data.yaml, or a folder of YOLO .txt files, masks or target images. Without it, the "
+            "float model is the truth.",
         ),
     ] = None,
     layers: Annotated[
@@ -53,7 +54,6 @@ def compare(
     """
     from ...quant.comparison import driver
     from ...quant.comparison.pair import LoadedModel, Pair
-    from ...quant.record import record_path
 
     limits = dict(map(_parse_limit, fail_under or ()))
     original = LoadedModel(inputs.import_model(float_model).graph, float_model)
@@ -63,8 +63,8 @@ def compare(
     if html:
         if html.suffix.lower() not in (".html", ".htm"):
             raise DataError(f"{html}: the report's name must end in .html")
-        read = [*model_files(float_model), *model_files(int8_model), record_path(int8_model)]
-        check_outputs([html], [*read, *data, *filter(None, [labels, options.names])])
+        read = options.files_read([float_model, int8_model], data)
+        check_outputs([html], [*read, *samples.files, *filter(None, [labels])])
     with progress_bars() as progress:
         result = driver.compare(
             original,

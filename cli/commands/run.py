@@ -7,8 +7,8 @@ from typing import Annotated
 import numpy as np
 import typer
 
+from ...runtime.errors import DataError, counted
 from ...runtime.files import check_outputs, write_atomically
-from ...runtime.formats.load import model_files
 from ..app import note
 from ..options.inputs import InputOptions
 from ..options.task import TaskArguments
@@ -42,7 +42,7 @@ def run(
         ),
     ] = None,
 ) -> None:
-    """Run a model, and show its top classes, its boxes or a summary of its outputs.
+    """Run a model, and show its top classes, the objects that it finds, or a summary.
 
     Preprocessing defaults to what `ncnnq quantize` saved beside the model.
     """
@@ -60,8 +60,10 @@ def run(
             # Results are written as they come, so a bad file must be found first.
             samples.check_readable(inputs.threads)
         if save not in files:
+            if save.is_file():
+                raise DataError(f"{save}: it is a file. Name a folder, or a .npy for one output.")
             save.mkdir(parents=True, exist_ok=True)
-        check_outputs(files, [*model_files(model), *samples.files])
+        check_outputs(files, [*options.files_read([model], images), *samples.files])
     for position, found in enumerate(predict(graph, samples, meaning, top, inputs.threads)):
         typer.echo("\n  ".join([found.name, *found.lines]))
         for name, file in paths[position].items() if save else ():
@@ -69,4 +71,4 @@ def run(
             np.save(buffer, found.outputs[name])
             write_atomically({file: buffer.getvalue()})
     if save:
-        note(f"wrote {len(files)} array(s) to {save}")
+        note(f"wrote {counted(len(files), 'array')} to {save}")

@@ -1,11 +1,14 @@
 """The options that say what a model's outputs mean, for `compare` and `run`."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
+from ...runtime.files import StrPath
+from ...runtime.formats.load import model_files
 from .inputs import PARSERS
 
 
@@ -15,8 +18,8 @@ class TaskArguments:
         str,
         typer.Option(
             metavar="NAME",
-            help="classification, detection, segmentation, embedding, image, text or outputs. "
-            "auto goes by the outputs' shapes.",
+            help="classification, detection, pose, instances, obb, segmentation, embedding, image, "
+            "text, language or outputs. auto goes by the model's metadata and its outputs.",
         ),
     ] = "auto"
     names: Annotated[
@@ -27,8 +30,9 @@ class TaskArguments:
         str | None,
         typer.Option(
             metavar="NAME",
-            help="How a detector's outputs become boxes: yolov5, yolov8 (YOLO11 too), yolox, rows, "
-            "or one from a --plugin. By default it goes by their shapes.",
+            help="How a detector's outputs become boxes: yolov5, yolov8 (YOLO11 too), yolox, "
+            "end2end, nanodet, scrfd, retinaface, ultraface, rows, or one from a --plugin. "
+            "By default it goes by their shapes.",
         ),
     ] = None
     anchors: Annotated[
@@ -41,6 +45,15 @@ class TaskArguments:
     confidence: Annotated[
         float, typer.Option(metavar="SCORE", help="The score from which a box counts.")
     ] = 0.25
+
+    def files_read(self, models: Iterable[Path], sources: Iterable[str]) -> list[StrPath]:
+        """What a command with these options and `[INPUT=]SOURCE` arguments must not replace."""
+        from ...quant.record import record_path
+
+        files: list[StrPath] = [self.names] if self.names else []
+        for model in models:
+            files += [*model_files(model), record_path(model)]
+        return files + [path for x in sources for path in (x, x.partition("=")[2]) if path]
 
     def keywords(self) -> dict[str, Any]:
         anchors = self.anchors and PARSERS["mean"]("anchors", self.anchors)

@@ -1,7 +1,7 @@
 """Signs that a model was calibrated on other inputs than it is given, or cannot run on a phone."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from ...runtime.layers.weighted import Quantizable
 from ...runtime.net import Net
 from ...runtime.shapes import partial_shapes
 from ..data.labels import some
+from ..data.split import spread
 from ..reports.findings import LayerAnalysis
 from ..tasks.metrics import Counts, Notice
 
@@ -36,14 +37,14 @@ def clipped_count(levels: Array) -> int:
 class InputObserver:
     """Looks, on a few samples, at what reaches the int8 layers that have none before them."""
 
-    def __init__(self, graph: Graph, samples: int) -> None:
-        self.step = -(-samples // _OBSERVED_SAMPLES)
+    def __init__(self, graph: Graph, order: Sequence[int]) -> None:
+        self.positions = {order[index] for index in spread(len(order), _OBSERVED_SAMPLES)}
         self.layers = list(_first_layers(graph))
         self.blobs = [graph.origin(layer.inputs[0]) for layer in self.layers]
         self.net = Net(Graph(layer.copy() for layer in graph.needed_for(self.blobs)), threads=1)
 
     def observe(self, position: int, inputs: Mapping[str, Array]) -> Counts:
-        if position % self.step or not self.layers:
+        if position not in self.positions or not self.layers:
             return {}
         used = {name: inputs[name] for name in self.net.input_names}
         values = self.net.peek(used, dict.fromkeys(self.blobs))

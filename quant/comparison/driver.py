@@ -21,6 +21,7 @@ from ..reports.findings import Findings, ModelFacts, check_limits
 from ..reports.summary import summarize
 from ..tasks import choose_task
 from ..tasks.metrics import Metric, Notice, Verdict
+from ..tasks.probes import by_detail, run_probes
 from ..tasks.task import CONFIDENCE, Labels, Panel, Task, TaskContext, TaskOptions
 from .checks import InputObserver, model_notices
 from .evaluation import ENGINES, Runner, ScoringJob, Totals
@@ -76,14 +77,12 @@ def compare(
     samples = open_samples(
         data, pair.float_graph, preprocessing, skip_bad=skip_bad, threads=threads
     )
-    # Stock ncnn crashes on a wrong shape, so the first sample goes through this runtime anyway.
+    # Stock ncnn crashes on a wrong shape, so some samples go through this runtime anyway.
     trial = Runner(pair, "ncnnq")
-    ((first, results),) = map_samples(lambda x: (x, trial.run_float(x.inputs)), samples[:1], 1)
-    outputs = {name: results[name] for name in pair.outputs}
-    chosen = choose_task(
-        TaskContext(pair.float_graph, samples, first.inputs, outputs, options, labels)
-    )
-    observer = InputObserver(pair.int8_graph, len(samples))
+    order = by_detail(samples)
+    first, *_ = probes = run_probes(samples, order, trial.float_outputs)
+    chosen = choose_task(TaskContext(pair.float_graph, samples, probes, options, labels))
+    observer = InputObserver(pair.int8_graph, order)
     if fail_under or engine == "ncnn":
         (totals,) = map_samples(ScoringJob(trial, chosen, observer).score, samples[:1], 1)
         check_limits(fail_under or {}, _figures(chosen, totals, pair))
@@ -99,7 +98,7 @@ def compare(
     if layers:
         from .layers.blame import analyse_layers
 
-        analysis = analyse_layers(pair, samples, threads, progress)
+        analysis = analyse_layers(pair, samples.subset(order), threads, progress)
     figures = _figures(chosen, totals, pair)
     verdict = chosen.verdict({figure.name: figure for figure in figures})
     warnings = [

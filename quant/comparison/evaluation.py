@@ -12,12 +12,13 @@ from ...runtime.errors import ModelError
 from ...runtime.execution.ncnn_wheel import StockNet
 from ...runtime.layer import Array
 from ...runtime.net import Net
-from ..analysis.errors import measure_errors
+from ..analysis.errors import finite, measure_errors
 from ..analysis.metrics import cosine, decibels
 from ..parallel.mapping import Sample
 from ..reports.findings import Example, OutputError
 from ..tasks.metrics import Counts
-from ..tasks.task import Outputs, Task
+from ..tasks.probes import Outputs
+from ..tasks.task import Task
 from .checks import InputObserver
 from .pair import Pair
 
@@ -43,6 +44,10 @@ class Runner:
 
     def run_float(self, inputs: Mapping[str, Array]) -> Outputs:
         return _run(self.nets[0], inputs, self.pair.fetched)
+
+    def float_outputs(self, inputs: Mapping[str, Array]) -> Outputs:
+        results = self.run_float(inputs)
+        return {name: finite(results[name]) for name in self.pair.outputs}
 
     def run_int8(self, inputs: Mapping[str, Array]) -> Outputs:
         """The results under the float model's names."""
@@ -82,7 +87,9 @@ class Totals:
                 self.counts[key] += value
             else:
                 self.counts[key] = value
-        ranked = sorted(self.worst + other.worst, key=lambda item: (-item[0], item[1].sqnr_db))
+        ranked = sorted(
+            self.worst + other.worst, key=lambda item: (-item[0], item[1].sqnr_db, item[1].name)
+        )
         self.worst = ranked[:WORST_SAMPLES]
         return self
 

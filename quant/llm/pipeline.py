@@ -30,6 +30,7 @@ from ..quantized import Quantized, output_files
 from ..record import Record
 from ..tasks.language import Language
 from ..tasks.metrics import Counts, Metric
+from ..tasks.probes import Probe
 from ..tasks.task import TaskContext, TaskOptions
 from .budget import allocate, measure_harm
 from .layers import block_layers, check_any, converted, float_reasons
@@ -208,7 +209,7 @@ def _check(
         expected, actual = (run_graph(graph, inputs, outputs) for graph in (original, quantized))
         for name in outputs:
             energies[name] += energy(expected[name]), energy(actual[name] - expected[name])
-        context = TaskContext(original, samples, inputs, expected, TaskOptions())
+        context = TaskContext(original, samples, [Probe(0, inputs, expected)], TaskOptions())
         if task := task or (Language(context) if Language.suits(context) else None):
             found = task.observe(Sample(position, samples.name(position), inputs), expected, actual)
             counts = {key: counts.get(key, 0) + value for key, value in found.counts.items()}

@@ -79,6 +79,8 @@ class LayerAnalysis(Struct, frozen=True):
     keep_float_arguments: str
     expected_gain_db: float
     keep_float_share: float
+    # The width and the height of the samples' middle, if only that was measured.
+    crop: list[int] | None = None
 
     @property
     def ranked(self) -> list[LayerError]:

@@ -8,9 +8,10 @@ from pathlib import PurePath
 import jinja2
 from PIL.Image import Image
 
+from ...runtime.errors import counted
 from .charts import histogram_charts, histogram_range, network_chart
 from .findings import Findings
-from .summary import keep_float_advice, spell_db
+from .summary import crop_note, keep_float_advice, spell_db
 
 
 def render_page(result: Findings) -> str:
@@ -24,6 +25,8 @@ def render_page(result: Findings) -> str:
         "file_name": lambda path: PurePath(path).name,
         "data_url": _data_url,
         "jpeg": _jpeg,
+        "counted": counted,
+        "crop_note": crop_note,
     }
     template = resources.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     layers = result.analysis.layers if result.analysis else []

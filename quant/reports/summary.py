@@ -1,5 +1,6 @@
 """A comparison as text for a terminal."""
 
+from ...runtime.errors import counted
 from ..tasks.metrics import Metric
 from .columns import format_table
 from .findings import Findings, LayerAnalysis, ModelFacts
@@ -15,7 +16,7 @@ def summarize(result: Findings) -> str:
         for x in result.outputs
     ]
     blocks = [
-        f"{result.samples} samples, task {result.task}{details}, engine {result.engine}",
+        f"{counted(result.samples, 'sample')}, task {result.task}{details}, engine {result.engine}",
         format_table(("model", "", "size", "time", "int8"), models, "<<>><"),
         format_table(("output", "cosine", "SQNR", "max error"), outputs, "<>>>"),
         _metrics(result.figures),
@@ -28,7 +29,9 @@ def summarize(result: Findings) -> str:
 
 def _model(facts: ModelFacts) -> list[str]:
     int8 = (
-        f"{facts.int8_layers} layers, {facts.int8_share:.1%} of MACs" if facts.int8_layers else ""
+        f"{counted(facts.int8_layers, 'layer')}, {facts.int8_share:.1%} of the multiply-adds"
+        if facts.int8_layers
+        else ""
     )
     return [facts.name, f"{facts.bytes / 1e6:.2f} MB", f"{facts.milliseconds:.2f} ms", int8]
 
@@ -43,11 +46,15 @@ def spell_db(value: float | None) -> str:
     return "n/a" if value is None else f"{value:.1f}"
 
 
+def crop_note(size: list[int]) -> str:
+    return f"To save memory, layers were measured on the middle {size[0]}x{size[1]} pixels."
+
+
 def keep_float_advice(analysis: LayerAnalysis) -> str:
     return (
-        f"Keeping {len(analysis.keep_float)} layer(s) float should gain about "
+        f"Keeping {counted(len(analysis.keep_float), 'layer')} float should gain about "
         f"{analysis.expected_gain_db:.1f} dB, and moves {analysis.keep_float_share:.1%} of the "
-        "MACs out of int8."
+        "multiply-adds out of int8."
     )
 
 
@@ -62,9 +69,11 @@ def _layers(analysis: LayerAnalysis) -> list[str]:
         )
         for layer in analysis.ranked[:_MOST_LAYERS]
     ]
-    title = f"worst {len(rows)} of {len(analysis.layers)} int8 layers"
+    title = f"int8 layer (worst {len(rows)} of {len(analysis.layers)})"
     header = (title, "type", "blame", "effect dB", "own dB", "accumulated dB", "clipped")
     blocks = [format_table(header, rows, "<<>>>>>")]
+    if analysis.crop:
+        blocks.append(crop_note(analysis.crop))
     if analysis.keep_float:
         blocks.append(
             f"{keep_float_advice(analysis)} Add to `ncnnq quantize`:\n"

@@ -20,7 +20,8 @@ from .metrics import (
     paired_shares,
     share,
 )
-from .task import Outputs, SampleScore, Task, TaskContext
+from .probes import Outputs
+from .task import SampleScore, Task, TaskContext, are_shares
 
 _TOP = 5
 # Spreadsheets turn 7 into 7.0 or 7,00.
@@ -35,7 +36,7 @@ def is_vector(array: Array) -> bool:
 def probabilities(scores: Array) -> Array:
     """The scores themselves if they lie in [0, 1], and else their softmax."""
     scores = scores.ravel()
-    if scores.min() >= 0 and scores.max() <= 1:
+    if are_shares(scores):
         return scores
     powers = np.exp(scores - scores.max())
     return powers / powers.sum()
@@ -49,6 +50,7 @@ class Classification(Task):
         self.output = context.first_output(is_vector, "a row of scores")
         self.classes = context.outputs[self.output].size
         self.details = f"{self.classes} classes in {self.output}"
+        self.names = self.names or context.model_names
         self.truth = None if context.labels is None else self._read_truth(context)
 
     @classmethod
@@ -58,7 +60,9 @@ class Classification(Task):
     def _read_truth(self, context: TaskContext) -> list[int]:
         assert context.labels is not None
         labels = read_labels(context.labels, context.samples)
-        names = self.options.names
+        names, stated = self.options.names, _indices_by_name(self.names)
+        if all(label.text in stated for label in labels):
+            names = self.names
         is_folder = isinstance(context.labels, str | Path) and Path(context.labels).is_dir()
         if is_folder and not names and not all(_WHOLE_NUMBER.fullmatch(x.text) for x in labels):
             names = self._folder_names(Path(context.labels_path))
@@ -100,12 +104,12 @@ class Classification(Task):
         pick, other = int(before.argmax()), int(after.argmax())
         counts: Counts = {"samples": 1, "agreed": int(pick == other)}
         counts["agreed_top5"] = int(_rank(after, pick) < _TOP)
-        note = f"float: {self.options.class_name(pick)}; int8: {self.options.class_name(other)}"
+        note = f"float: {self.class_name(pick)}; int8: {self.class_name(other)}"
         if self.truth:
             truth = self.truth[sample.position]
             ranks = _rank(before, truth), _rank(after, truth)
             counts["ranks"] = [ranks]
-            note += f"; label: {self.options.class_name(truth)}"
+            note += f"; label: {self.class_name(truth)}"
         moved = float(np.abs(probabilities(before) - probabilities(after)).max())
         return SampleScore(counts, (pick != other) + moved, note)
 
@@ -138,7 +142,7 @@ class Classification(Task):
 
     def describe(self, sample: Sample, outputs: Outputs, count: int | None) -> list[str]:
         scores = outputs[self.output].ravel()
-        shares, names = probabilities(scores), self.options.names
+        shares, names = probabilities(scores), self.names
         return [
             f"{shares[index]:6.1%} "
             + (f"{names[index]} ({index})" if index < len(names) else f"class {index}")

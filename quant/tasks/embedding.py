@@ -16,7 +16,8 @@ from .metrics import (
     graded,
     paired_shares,
 )
-from .task import Outputs, SampleScore, Task, TaskContext
+from .probes import Outputs
+from .task import SampleScore, Task, TaskContext
 
 # Embeddings have round widths such as 128, 512 or 768; class counts seldom do.
 _ROUND_WIDTH = 64
@@ -67,7 +68,7 @@ class Embedding(Task):
         return [*paired_shares("nearest", title, np.transpose(right)), *figures]
 
     def verdict(self, metrics: Mapping[str, Metric]) -> Verdict:
-        sentence = "The mean cosine between the two models' embeddings is {}."
+        sentence = "The two models' embeddings have a cosine similarity of {} (1 is the same)."
         verdict = graded(metrics["cosine_mean"], 0.99, 0.95, sentence)
         return change_verdict(metrics, "nearest", "Nearest-neighbour accuracy", verdict)
 

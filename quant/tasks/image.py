@@ -1,6 +1,6 @@
 """Models that turn one image into another: PSNR."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -19,8 +19,9 @@ from .metrics import (
     paired_values,
 )
 from .pictures import difference_picture, planes_picture
+from .probes import Outputs
 from .segmentation import covers_input, is_map
-from .task import Outputs, Panel, SampleScore, Task, TaskContext
+from .task import Panel, SampleScore, Task, TaskContext
 
 # A difference of this share of the range is drawn at full strength.
 _PLAIN_DIFFERENCE = 0.1
@@ -37,7 +38,7 @@ class ImageToImage(Task):
         super().__init__(context)
         self.output = context.first_output(_is_image, "an output of 1, 3 or 4 planes")
         planes = context.outputs[self.output]
-        self.black, self.white = _pixel_range(planes)
+        self.black, self.white = _pixel_range(context.values(self.output))
         self.details = f"pixels from {self.black:.4g} to {self.white:.4g} in {self.output}"
         given = next(iter(context.samples.preprocessing.values()), Preprocessing())
         pixel = given.pixel if given.channels == len(planes) else None
@@ -78,7 +79,8 @@ class ImageToImage(Task):
         return figures
 
     def verdict(self, metrics: Mapping[str, Metric]) -> Verdict:
-        verdict = graded(metrics["psnr_db"], 35, 28, "Against float's images, the PSNR is {}.")
+        sentence = "The two models' pictures match with a PSNR of {} (35 dB is close)."
+        verdict = graded(metrics["psnr_db"], 35, 28, sentence)
         return change_verdict(metrics, "psnr", "PSNR", verdict, good=-0.3, fair=-1)
 
     def draw(self, sample: Sample, expected: Outputs, actual: Outputs) -> list[Panel]:
@@ -92,14 +94,15 @@ class ImageToImage(Task):
         ]
 
 
-def _pixel_range(planes: Array) -> tuple[float, float]:
+def _pixel_range(images: Sequence[Array]) -> tuple[float, float]:
     """The usual range that the values fit, give or take an overshoot; or else their own."""
-    low, high = np.percentile(planes, [1, 99]).tolist()
+    ends = np.array([np.percentile(image, [0, 1, 99, 100]) for image in images])
+    (least, low), (high, most) = ends[:, :2].min(axis=0).tolist(), ends[:, 2:].max(axis=0).tolist()
     for black, white in ((0, 1), (-1, 1), (0, 255)):
         margin = (white - black) / 4
         if black - margin <= low and high <= white + margin and (white == 1 or high > 16):
             return black, white
-    return float(planes.min()), max(float(planes.max()), float(planes.min()) + 1)
+    return least, max(most, least + 1)
 
 
 def _psnr(expected: Array, actual: Array) -> float:

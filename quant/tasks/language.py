@@ -11,7 +11,8 @@ from ...runtime.layer import Array
 from ...runtime.layers.recurrent import Embed
 from ..parallel.mapping import Sample
 from .metrics import Counts, Metric, Verdict, share
-from .task import Outputs, SampleScore, Task, TaskContext
+from .probes import Outputs
+from .task import SampleScore, Task, TaskContext
 
 # Exports often fill the vocabulary up to a round size on one side only.
 _MOST_PADDING = 1.05

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 from msgspec import Struct
@@ -12,7 +12,7 @@ from ...runtime.layer import Array
 # Numbers, arrays and lists. Those of several samples are joined with `+`.
 Counts = dict[str, Any]
 Grade = Literal["good", "fair", "poor"]
-Unit = Literal["%", "points", "dB", "cosine", "count", "nats", "perplexity", "rise"]
+Unit = Literal["%", "% off", "points", "dB", "cosine", "count", "nats", "perplexity", "rise"]
 
 # A 95% interval reaches this many standard errors to each side.
 _Z = 1.959964
@@ -29,7 +29,7 @@ class Metric(NamedTuple):
 
     def spell(self, value: float | None) -> str:
         forms = {"%": "{:.2f}%", "points": "{:+.2f} points", "dB": "{:.2f} dB", "cosine": "{:.5f}"}
-        forms |= {"nats": "{:.4f}", "perplexity": "{:.3f}", "rise": "{:+.2f}%"}
+        forms |= {"nats": "{:.4f}", "perplexity": "{:.3f}", "rise": "{:+.2f}%", "% off": "{:.2f}%"}
         return "n/a" if value is None else forms.get(self.unit, "{:,.0f}").format(value)
 
     @property
@@ -44,6 +44,9 @@ class Metric(NamedTuple):
 class Verdict(Struct, frozen=True):
     grade: Grade
     reason: str
+
+    def is_worse_than(self, other: "Verdict") -> bool:
+        return get_args(Grade).index(self.grade) > get_args(Grade).index(other.grade)
 
 
 class Notice(Struct, frozen=True):
@@ -97,10 +100,16 @@ def paired_values(
 
 
 def graded(metric: Metric, good: float, fair: float, sentence: str) -> Verdict:
-    """A verdict from the least values that are good and fair. `{}` stands for the metric."""
-    value = -math.inf if metric.value is None else metric.value
-    grade: Grade = "good" if value >= good else "fair" if value >= fair else "poor"
-    return Verdict(grade, sentence.format(metric.text))
+    """A verdict from the worst values that are good and fair. `{}` stands for the metric."""
+    sign = 1 if good > fair else -1
+    value = -math.inf if metric.value is None else sign * metric.value
+    grade: Grade = "good" if value >= sign * good else "fair" if value >= sign * fair else "poor"
+    text = (
+        f"{round(metric.value, 1):g}%"
+        if "%" in metric.unit and metric.value is not None
+        else metric.text
+    )
+    return Verdict(grade, sentence.format(text))
 
 
 def change_verdict(

@@ -4,14 +4,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ...runtime.errors import DataError
+from ...runtime.errors import DataError, counted
 from ...runtime.graph import Graph
 from ...runtime.net import Net
 from ...runtime.threads import MAX_THREADS, thread_count
 from ..data.samples import Samples
-from ..parallel.mapping import map_samples
+from ..parallel.mapping import Sample, map_samples
 from . import choose_task
-from .task import Outputs, TaskContext, TaskOptions
+from .probes import Outputs, by_detail, run_probes
+from .task import TaskContext, TaskOptions
 
 _UNSAFE_IN_NAMES = dict.fromkeys(map(ord, '<>:"/\\|?*'), "_")
 
@@ -32,10 +33,15 @@ def predict(
     """Each sample's outputs, with up to `count` classes or boxes, or else a summary."""
     threads = thread_count(threads)
     net = Net(graph, min(threads, MAX_THREADS) if len(samples) == 1 else 1)
-    task = None
-    for sample, outputs in map_samples(lambda x: (x, net.run(x.inputs)), samples, threads):
-        task = task or choose_task(TaskContext(graph, samples, sample.inputs, outputs, options))
-        yield Prediction(sample.name, outputs, task.describe(sample, outputs, count))
+    probes = run_probes(samples, by_detail(samples), net.run)
+    task = choose_task(TaskContext(graph, samples, probes, options))
+    known = {probe.position: probe.outputs for probe in probes}
+
+    def run(sample: Sample) -> Prediction:
+        outputs = known.get(sample.position) or net.run(sample.inputs)
+        return Prediction(sample.name, outputs, task.describe(sample, outputs, count))
+
+    return map_samples(run, samples, threads)
 
 
 def array_paths(target: Path, samples: Samples, outputs: list[str]) -> list[dict[str, Path]]:
@@ -43,8 +49,8 @@ def array_paths(target: Path, samples: Samples, outputs: list[str]) -> list[dict
     if target.suffix.lower() == ".npy":
         if len(samples) * len(outputs) > 1:
             raise DataError(
-                f"{target}: one .npy cannot hold {len(outputs)} output(s) of {len(samples)} "
-                "sample(s). Name a folder."
+                f"{target}: one .npy cannot hold {counted(len(outputs), 'output')} of "
+                f"{counted(len(samples), 'sample')}. Name a folder."
             )
         return [{outputs[0]: target}]
     stems = _distinct([(samples.path(i) or Path("sample")).stem for i in range(len(samples))])

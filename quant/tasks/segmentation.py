@@ -1,6 +1,6 @@
 """Segmentation: how well the masks overlap."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
@@ -21,7 +21,8 @@ from .metrics import (
     paired_values,
 )
 from .pictures import difference_picture, with_mask
-from .task import Outputs, Panel, SampleScore, Size, Task, TaskContext
+from .probes import Outputs, Size
+from .task import Panel, SampleScore, Task, TaskContext, are_shares
 
 # In masks of labels, the pixels that do not count.
 _IGNORED = 255
@@ -38,21 +39,36 @@ def covers_input(array: Array, size: Size) -> bool:
     return array.ndim == 3 and is_map(array) and bool((array.shape[1:] >= least).all())
 
 
+def under_pixels(mask: Array, place: Placement, shape: tuple[int, ...], outside: int) -> Array:
+    """What a picture's mask holds under each pixel of a grid over the network's input."""
+    indices = []
+    for axis, count in enumerate(shape):
+        centres = (np.arange(count) + 0.5) * place.network[1 - axis] / count
+        shares = (centres - place.offset[1 - axis]) / place.resized[1 - axis]
+        indices.append(np.floor(shares * mask.shape[axis]).astype(int))
+    rows, columns = indices
+    values = mask.take(rows, 0, mode="clip").take(columns, 1, mode="clip")
+    values[(rows < 0) | (rows >= mask.shape[0])] = outside
+    values[:, (columns < 0) | (columns >= mask.shape[1])] = outside
+    return values
+
+
 class Segmentation(Task):
     name = "segmentation"
 
     def __init__(self, context: TaskContext) -> None:
         super().__init__(context)
         self.output = context.first_output(is_map, "a map of scores")
-        scores = _planes(context.outputs[self.output])
-        self.classes = len(scores)
+        self.classes = len(_planes(context.outputs[self.output]))
+        self.names = self.names or context.model_names
         # A single plane is the score of the foreground, as a probability or as a logit.
-        self.cut = 0.5 if scores.min() >= 0 and scores.max() <= 1 else 0
+        self.cut = 0.5 if all(map(are_shares, context.values(self.output))) else 0
         kind = f"{self.classes} classes" if self.classes > 1 else f"a mask above {self.cut}"
         self.details = f"{kind} in {self.output}"
         self.truth = None
         if context.labels is not None:
             self.truth = label_images(context.labels_path, context.samples)
+            self.is_black_and_white = self.classes <= 2 and _are_black_and_white(self.truth)
 
     @classmethod
     def suits(cls, context: TaskContext) -> bool:
@@ -94,30 +110,19 @@ class Segmentation(Task):
 
     def _read_mask(self, path: Path, place: Placement, shape: tuple[int, ...]) -> Array:
         """The label under each pixel of the output, and -1 where there is none."""
-        try:
-            with Image.open(path) as image:
-                pixels = np.asarray(image).astype(int)
-        except (OSError, ValueError, Image.DecompressionBombError) as error:
-            raise DataError(f"{path}: cannot read this mask: {error}") from None
-        if pixels.ndim == 3:
-            if pixels.shape[2] > 2 and np.ptp(pixels[..., :3], axis=2).any():
-                raise DataError(f"{path}: a mask must hold class numbers, not colours")
-            pixels = pixels[..., 0]
-        if self.classes <= 2 and not (pixels == 1).any():
+        pixels = _read_pixels(path)
+        if self.is_black_and_white:
             pixels = (pixels > _IGNORED // 2).astype(int)
         elif self.classes <= _IGNORED:
             pixels[pixels == _IGNORED] = -1
         if pixels.max() >= max(self.classes, 2):
             raise DataError(f"{path}: it holds the class {pixels.max()}, which the model lacks")
-        centres = (np.indices(shape)[::-1].transpose(1, 2, 0) + 0.5) / shape[::-1]
-        shares = place.to_source(centres * place.network) / place.source
-        x, y = (shares.clip(0, 1 - 1e-9) * pixels.shape[::-1]).astype(int).transpose(2, 0, 1)
-        return np.where(((shares >= 0) & (shares < 1)).all(axis=2), pixels[y, x], -1)
+        return under_pixels(pixels, place, shape, outside=-1)
 
     def metrics(self, counts: Counts) -> list[Metric]:
         same = 100 * float(counts["areas"][0].sum()) / counts["pixels"]
         figures = [
-            Metric("mask_iou", "IoU with float's masks", self._iou(counts["areas"]), "%"),
+            Metric("mask_iou", "overlap (IoU) with float's masks", self._iou(counts["areas"]), "%"),
             Metric("pixel_agreement", "pixels with float's class", same, "%"),
         ]
         if self.truth:
@@ -128,14 +133,14 @@ class Segmentation(Task):
     def verdict(self, metrics: Mapping[str, Metric]) -> Verdict:
         if metrics["mask_iou"].value is None:
             return super().verdict(metrics)
-        verdict = graded(metrics["mask_iou"], 90, 75, "The two models' masks have an IoU of {}.")
+        verdict = graded(metrics["mask_iou"], 90, 75, "The two models' masks overlap by {}.")
         return change_verdict(metrics, "miou", "Mean IoU", verdict)
 
     def describe(self, sample: Sample, outputs: Outputs, count: int | None) -> list[str]:
         mask = self._mask(outputs)
         shares = np.bincount(mask.ravel()) / mask.size
         return [
-            f"{shares[index]:6.1%} of the pixels: {self.options.class_name(index)}"
+            f"{shares[index]:6.1%} of the pixels: {self.class_name(index)}"
             for index in np.argsort(-shares, kind="stable")[: count or 5]
             if shares[index]
         ]
@@ -147,6 +152,26 @@ class Segmentation(Task):
             Panel("int8", with_mask(self.picture(sample), after)),
             Panel("pixels that differ", difference_picture(before != after)),
         ]
+
+
+def _read_pixels(path: Path) -> Array:
+    try:
+        with Image.open(path) as image:
+            pixels = np.asarray(image).astype(int)
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise DataError(f"{path}: cannot read this mask: {error}") from None
+    if pixels.ndim == 3:
+        if pixels.shape[2] > 2 and np.ptp(pixels[..., :3], axis=2).any():
+            raise DataError(f"{path}: a mask must hold class numbers, not colours")
+        pixels = pixels[..., 0]
+    return pixels
+
+
+def _are_black_and_white(paths: Sequence[Path]) -> bool:
+    """Whether white is the foreground in a set of masks. Beside a class 1, it means "ignore"."""
+    levels = {level for path in paths for level in np.unique(_read_pixels(path)).tolist()}
+    has_light_greys = any(_IGNORED // 2 < level != _IGNORED for level in levels)
+    return has_light_greys or levels <= {0, _IGNORED}
 
 
 def _planes(scores: Array) -> Array:

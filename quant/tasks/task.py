@@ -9,6 +9,7 @@ from PIL import ExifTags, Image
 
 from ...runtime.errors import DataError, ModelError
 from ...runtime.files import StrPath
+from ...runtime.formats.metadata import Metadata, read_metadata
 from ...runtime.graph import Graph
 from ...runtime.layer import Array
 from ...runtime.preprocess.settings import Placement
@@ -18,10 +19,8 @@ from ..data.sources import ImageFile
 from ..parallel.mapping import Sample
 from .metrics import Counts, Metric, Notice, Verdict, graded
 from .pictures import input_picture
+from .probes import Outputs, Probe, Size, input_size
 
-Outputs = dict[str, Array]
-# The width and the height of a network's input.
-Size = tuple[int, int]
 Labels = StrPath | Sequence[Any] | None
 
 # The score from which a box counts, unless the user gives another.
@@ -47,23 +46,39 @@ class TaskOptions:
         self.names = read_names(names) if isinstance(names, str | os.PathLike) else [*(names or ())]
         self.anchors: list[float] = [] if anchors is None else np.ravel(anchors).tolist()
 
-    def class_name(self, index: int) -> str:
-        return self.names[index] if 0 <= index < len(self.names) else f"class {index}"
-
 
 class TaskContext(NamedTuple):
-    """What a task is made from. The inputs and the outputs are those of the first sample."""
+    """What a task is made from."""
 
     graph: Graph
     samples: Samples
-    inputs: Mapping[str, Array]
-    outputs: Outputs
+    probes: Sequence[Probe]
     options: TaskOptions
     labels: Labels = None
 
     @property
+    def outputs(self) -> Outputs:
+        """Those of one sample, for their shapes."""
+        return self.probes[0].outputs
+
+    @property
     def size(self) -> Size:
-        return input_size(self.inputs)
+        return self.probes[0].size
+
+    def values(self, name: str) -> list[Array]:
+        """An output in each of the probed samples."""
+        return [probe.outputs[name] for probe in self.probes]
+
+    @property
+    def metadata(self) -> Metadata:
+        return read_metadata(self.graph.path)
+
+    @property
+    def model_names(self) -> list[str]:
+        """The class names that the model states, if an output has one score or plane for each."""
+        names = self.metadata.names
+        counts = {max(x.shape) if x.squeeze().ndim < 2 else len(x) for x in self.outputs.values()}
+        return list(names) if len(names) in counts else []
 
     @property
     def shapes(self) -> str:
@@ -104,6 +119,7 @@ class Task:
 
     def __init__(self, context: TaskContext) -> None:
         self.options, self.preprocessing = context.options, context.samples.preprocessing
+        self.names = self.options.names
         self._images = [
             next((source for source in row.values() if isinstance(source, ImageFile)), None)
             for row in context.samples.rows
@@ -113,6 +129,9 @@ class Task:
     def suits(cls, context: TaskContext) -> bool:
         """Whether to choose this task for a model when the user names none."""
         return True
+
+    def class_name(self, index: int) -> str:
+        return self.names[index] if 0 <= index < len(self.names) else f"class {index}"
 
     def observe(self, sample: Sample, expected: Outputs, actual: Outputs) -> SampleScore:
         return SampleScore({})
@@ -124,7 +143,12 @@ class Task:
         return ()
 
     def verdict(self, metrics: Mapping[str, Metric]) -> Verdict:
-        return graded(metrics["sqnr_db"], 20, 12, "The worst output has an SQNR of {}.")
+        sqnr = metrics["sqnr_db"]
+        error = 10 ** (-(sqnr.value or 0) / 20)
+        sentence = (
+            f"The int8 model's outputs are off by {error:.1%} of their size (an SQNR of {{}})."
+        )
+        return graded(sqnr, 20, 12, sentence)
 
     def describe(self, sample: Sample, outputs: Outputs, count: int | None) -> list[str]:
         """One model's result in words, with at most `count` entries or the usual number."""
@@ -159,6 +183,5 @@ def _describe_array(array: Array) -> str:
     return f"{shape}, from {array.min():.4g} to {array.max():.4g}, mean {array.mean():.4g}"
 
 
-def input_size(inputs: Mapping[str, Array]) -> Size:
-    shape = next((array.shape for array in inputs.values() if array.ndim == 3), (1, 1, 1))
-    return shape[2], shape[1]
+def are_shares(values: Array) -> bool:
+    return bool(values.size and values.min() >= 0 and values.max() <= 1)

@@ -18,11 +18,19 @@ from .metrics import (
     paired_shares,
     share,
 )
-from .task import Outputs, SampleScore, Task, TaskContext
+from .probes import Outputs
+from .task import SampleScore, Task, TaskContext
 
 
 def _is_sequence(array: Array) -> bool:
     return array.squeeze().ndim == 2
+
+
+def _picks(context: TaskContext, output: str) -> tuple[Array, int]:
+    """The best class of each step of the probed samples, and the last class."""
+    classes = context.outputs[output].squeeze().shape[1]
+    steps = np.concatenate([x.reshape(-1, classes) for x in context.values(output)])
+    return steps.argmax(axis=1), classes - 1
 
 
 def _names_blank(entry: str) -> bool:
@@ -35,8 +43,7 @@ class Text(Task):
     def __init__(self, context: TaskContext) -> None:
         super().__init__(context)
         self.output = context.first_output(_is_sequence, "a row of scores for each step")
-        scores = context.outputs[self.output].squeeze()
-        picks, last = scores.argmax(axis=1), scores.shape[1] - 1
+        picks, last = _picks(context, self.output)
         # PyTorch and Paddle put the blank first, TensorFlow last. It fills most steps.
         self.blank = last if (picks == last).sum() > (picks == 0).sum() else 0
         self.characters = self._characters(last + 1)
@@ -54,8 +61,8 @@ class Text(Task):
         first, *others = context.outputs.values()
         if others or not _is_sequence(first) or context.size[0] <= context.size[1]:
             return False
-        scores = first.squeeze()
-        return bool(np.isin(scores.argmax(axis=1), (0, scores.shape[1] - 1)).mean() > 0.2)
+        picks, last = _picks(context, next(iter(context.outputs)))
+        return bool(np.isin(picks, (0, last)).mean() > 0.2)
 
     def _characters(self, classes: int) -> list[str]:
         if not (characters := list(self.options.names)):

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ncnnq.cli.main import app
-from ncnnq.quant.tasks import decoders
+from ncnnq.quant.tasks.detection import decoders
 from ncnnq.runtime import Net, load_graph, write_ncnn
 from ncnnq.runtime.preprocess import Preprocessing
 from support.comparing import to_int8
@@ -16,7 +16,7 @@ from support.pipeline import invoke, layer_named, save_pictures, small_model
 
 MODEL = small_model()
 COMPARE = ("compare", "model.param", "int8.param", "--data", "val")
-MANUAL = (ROOT / "docs" / "compare.md").read_text(encoding="utf-8")
+MANUAL = "".join((ROOT / "docs" / x).read_text("utf-8") for x in ("compare.md", "tasks.md"))
 
 
 @pytest.fixture(autouse=True)
@@ -128,6 +128,25 @@ def test_run_does_not_replace_its_input_or_write_part_of_a_bad_set():
     Path("val/4.png").write_bytes(b"broken")
     assert invoke(app, "run", "model.param", "val", "-o", "all").exit_code == 1
     assert not Path("all").exists()
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        (*COMPARE, "--labels", "mine.html", "--html", "mine.html"),
+        (*COMPARE, "--names", "mine.html", "--html", "val/../mine.html"),
+        (*COMPARE[:-1], "data=mine.html", "--html", "mine.html"),
+        ("run", "model.param", "val/0.png", "--names", "mine.html", "-o", "link.npy"),
+        ("run", "model.param", "mine.html", "-o", "link.npy"),
+        ("run", "model.param", "val/0.png", "-o", "mine.html"),
+    ],
+)
+def test_an_output_never_replaces_what_is_read(arguments):
+    Path("mine.html").write_text("val/0.png\n")
+    Path("link.npy").symlink_to("mine.html")
+    result = invoke(app, *arguments, "--norm", "1")
+    assert re.search("also an input|it is a file", result.stderr)
+    assert (result.exit_code, Path("mine.html").read_text()) == (1, "val/0.png\n")
 
 
 def test_inspect():

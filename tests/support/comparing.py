@@ -9,6 +9,7 @@ from ncnnq.quant.convert import convert
 from ncnnq.quant.parallel.mapping import Sample
 from ncnnq.quant.plan.plan import make_plan
 from ncnnq.quant.tasks import choose_task
+from ncnnq.quant.tasks.probes import Probe
 from ncnnq.quant.tasks.task import TaskContext, TaskOptions
 from ncnnq.runtime.layers.elementwise import ReLU
 from ncnnq.runtime.preprocess import Preprocessing
@@ -37,9 +38,8 @@ def task_for(outputs, size=(64, 64), data=None, preprocessing=None, labels=None,
     graph = graph_of(*(ReLU(name, ["data"], [name]) for name in outputs))
     data = data or [np.zeros((3, *size[::-1]), np.float32)]
     samples = open_samples(data, graph, preprocessing)
-    return choose_task(
-        TaskContext(graph, samples, samples[0], outputs, TaskOptions(**options), labels)
-    )
+    probes = [Probe(0, samples[0], outputs)]
+    return choose_task(TaskContext(graph, samples, probes, TaskOptions(**options), labels))
 
 
 def sample(position=0, size=(64, 64)):

@@ -4,27 +4,27 @@ A quantizer may scale, negate or shift each channel of an inner blob. That is no
 map between the two models' values is learned on the way.
 """
 
-from collections.abc import Container, Mapping, Sequence
+from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from itertools import chain
 from typing import NamedTuple, Self
 
 import numpy as np
 
+from ....runtime.graph import Graph
 from ....runtime.layer import Array, Layer
 from ....runtime.layers.convolution import Convolution
-from ....runtime.net import Net
-from ....runtime.threads import ordered_map
 from ...analysis.metrics import energy
-from .matching import thinned
-
-Blobs = dict[str, Array]
+from ..pair import Pair
+from .matching import is_rescaled, thinned
+from .stepping import Blobs, Stepper
 
 # Rounded weights alone miss less than the first share of a blob's energy, and never the second.
 _SOUND_MISS, _FAULTY_MISS = 0.01, 0.03
 # A map is believed if it leaves less than this share of the miss.
 _EXPLAINED = 0.1
 _LEAST_RESCALING = 0.05
+_MOST_TRIED_SAMPLES = 4
 
 
 class ChannelMap(NamedTuple):
@@ -60,14 +60,19 @@ class ChannelMap(NamedTuple):
         rows = (gain, y_mean - gain * x_mean, 2 * low - high, 2 * high - low)
         return cls(*(row.astype(np.float32).reshape(shape) for row in rows))
 
+    def forth(self, truth: Array) -> Array:
+        return truth * self.gain + self.offset
+
     def back(self, found: Array) -> Array:
         return ((found - self.offset) / self.gain).clip(self.low, self.high)
 
 
 class AlignedLayer(NamedTuple):
-    """One layer's inputs in each sample, and the map of its output."""
+    """One layer in each sample: its inputs, and the float model's values of its output, if any."""
 
+    layer: Layer
     inputs: list[Blobs]
+    truths: list[Array]
     channel_map: ChannelMap | None = None
     # The share of the float model's blob that the layer misses by its weights alone.
     miss: float = 0
@@ -77,7 +82,7 @@ class AlignedLayer(NamedTuple):
         return self.channel_map.back(found) if self.channel_map else found
 
 
-def noise_ratio(truths: Sequence[Array], found: Sequence[Array]) -> float:
+def noise_ratio(truths: Sequence[Array], found: Iterable[Array]) -> float:
     noise = sum(energy(y - x.reshape(y.shape)) for x, y in zip(truths, found, strict=True))
     return noise / max(sum(map(energy, truths)), 1e-200)
 
@@ -86,72 +91,61 @@ def noise_ratio(truths: Sequence[Array], found: Sequence[Array]) -> float:
 class Aligner:
     """Runs the dequantized model, and puts the float model's values back after each int8 layer."""
 
-    net: Net
+    pair: Pair
+    dequantized: Graph
     layers: Sequence[Layer]
-    inputs: Sequence[Blobs]
-    # By a layer's output, the float model's values in each sample. `pinned` blobs must keep them.
-    truths: Mapping[str, Sequence[Array]]
-    pinned: Container[str]
+    # By a layer's output, the float model's blob.
+    matches: Mapping[str, str]
     threads: int
 
-    def align(self) -> tuple[bool, list[AlignedLayer]]:
-        """Whether the model is rescaled, and each layer's inputs and map.
+    def align(self, inputs: Sequence[Blobs], rescaled: Container[str]) -> Iterator[AlignedLayer]:
+        """Layer by layer, with a map for each of the `rescaled` blobs."""
+        blobs = [[*layer.inputs, layer.outputs[0]] for layer in self.layers]
+        their_inputs = [self.pair.int8_inputs(x) for x in inputs]
+        ideal = Stepper(self.dequantized, their_inputs, chain(*blobs), self.threads)
+        exact = Stepper(self.pair.float_graph, inputs, self.matches.values(), self.threads)
+        for layer, names in zip(self.layers, blobs, strict=True):
+            results, blob = ideal.take(names), layer.outputs[0]
+            found = [result.pop(blob) for result in results]
+            if (theirs := self.matches.get(blob)) is None:
+                yield AlignedLayer(layer, results, [])
+                continue
+            truths = [x[theirs] for x in exact.take([theirs])]
+            wanted = [x.reshape(y.shape) for x, y in zip(truths, found, strict=True)]
+            fitted = ChannelMap.fit(layer, wanted, found) if blob in rescaled else None
+            ideal.replace(blob, map(fitted.forth, wanted) if fitted else wanted)
+            miss = noise_ratio(truths, map(fitted.back, found) if fitted else found)
+            yield AlignedLayer(layer, results, truths, fitted, miss)
+
+    def rescaled_blobs(self, inputs: Sequence[Blobs]) -> set[str]:
+        """Those whose names say so. Release 0.1.0 did not rename them, so there it is measured.
 
         A map would hide a fault in one layer's weights. But a rescaling always shows in two
         layers: the one that makes it, and the one that undoes it.
         """
-        plain = self._run(rescaled=False)
-        if sum(aligned.miss > _SOUND_MISS for aligned in plain) < 2:
-            return False, plain
-        mapped = self._run(rescaled=True)
-        if sum(map(_shows_rescaling, plain, mapped)) < 2 or weights_differ(mapped):
-            return False, plain
-        return True, mapped
-
-    def _run(self, rescaled: bool) -> list[AlignedLayer]:
-        known, layers = [dict(blobs) for blobs in self.inputs], []
-        for layer in self.layers:
-            results = self._results(layer, known)
-            aligned, ideal = self._fit(layer, results, rescaled)
-            for blobs, result, value in zip(known, results, ideal, strict=True):
-                blobs.update(result | {layer.outputs[0]: value})
-            layers.append(aligned)
-        return layers
-
-    def _results(self, layer: Layer, known: Sequence[Blobs]) -> list[Blobs]:
-        """The layer's inputs and outputs in each sample."""
-        between = self.net.graph.needed_for(layer.outputs, known[0])
-        entries = sorted({name for x in between for name in x.inputs if name in known[0]})
-        run = partial(self.net.run, outputs=list(dict.fromkeys(layer.inputs + layer.outputs)))
-        given = [{name: blobs[name] for name in entries} for blobs in known]
-        return list(ordered_map(run, given, self.threads))
-
-    def _fit(
-        self, layer: Layer, results: list[Blobs], rescaled: bool
-    ) -> tuple[AlignedLayer, list[Array]]:
-        """The layer's map, and its output as it should be."""
-        blob = layer.outputs[0]
-        inputs = [{name: result[name] for name in layer.inputs} for result in results]
-        found = [result[blob] for result in results]
-        if blob not in self.truths:
-            return AlignedLayer(inputs), found
-        truths = [x.reshape(y.shape) for x, y in zip(self.truths[blob], found, strict=False)]
-        if not rescaled or blob in self.pinned:
-            return AlignedLayer(inputs, None, noise_ratio(truths, found)), truths
-        fitted = ChannelMap.fit(layer, truths, found)
-        miss = noise_ratio(truths, [fitted.back(x) for x in found])
-        return AlignedLayer(inputs, fitted, miss), [x * fitted.gain + fitted.offset for x in truths]
+        if named := {blob for blob in self.matches if is_rescaled(blob, self.pair.float_graph)}:
+            return named
+        inputs = inputs[:_MOST_TRIED_SAMPLES]
+        plain = [aligned.miss for aligned in self.align(inputs, ())]
+        if sum(miss > _SOUND_MISS for miss in plain) < 2:
+            return set()
+        outputs = {self.dequantized.origin(self.pair.int8_names[x]) for x in self.pair.measured}
+        inner = self.matches.keys() - outputs
+        misses, explained = [], 0
+        for plain_miss, mapped in zip(plain, self.align(inputs, inner), strict=True):
+            misses.append(mapped.miss)
+            explained += _shows_rescaling(plain_miss, mapped)
+        return inner if explained >= 2 and not weights_differ(misses) else set()
 
 
-def weights_differ(layers: Sequence[AlignedLayer]) -> bool:
+def weights_differ(misses: Sequence[float]) -> bool:
     """Whether most layers miss more than rounding explains, as after further training."""
-    misses = [aligned.miss > _FAULTY_MISS for aligned in layers]
-    return sum(misses) > max(len(layers) / 2, 1)
+    return sum(miss > _FAULTY_MISS for miss in misses) > max(len(misses) / 2, 1)
 
 
-def _shows_rescaling(plain: AlignedLayer, mapped: AlignedLayer) -> bool:
+def _shows_rescaling(plain_miss: float, mapped: AlignedLayer) -> bool:
     """Whether gains other than 1 explain what a layer seems to miss."""
-    if not mapped.channel_map or plain.miss < _SOUND_MISS:
+    if not mapped.channel_map or plain_miss < _SOUND_MISS:
         return False
     has_gains = np.abs(mapped.channel_map.gain - 1).mean() > _LEAST_RESCALING
-    return bool(has_gains and mapped.miss < _EXPLAINED * plain.miss)
+    return bool(has_gains and mapped.miss < _EXPLAINED * plain_miss)

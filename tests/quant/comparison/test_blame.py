@@ -1,10 +1,13 @@
 import shlex
+import weakref
 
 import numpy as np
 import pytest
 
 from ncnnq.quant import calibrate, compare, quantize, read_table
+from ncnnq.quant.comparison.layers import blame
 from ncnnq.quant.comparison.layers.blame import keep_float_arguments
+from ncnnq.quant.comparison.layers.stepping import Stepper
 from ncnnq.quant.convert import convert
 from ncnnq.quant.optimize import optimize
 from ncnnq.quant.plan.decisions import matching_layers
@@ -14,6 +17,7 @@ from ncnnq.runtime.layers.activations import Activation
 from ncnnq.runtime.layers.elementwise import ReLU
 from ncnnq.runtime.layers.normalization import BatchNorm
 from ncnnq.runtime.layers.recurrent import LSTM
+from ncnnq.runtime.layers.shapes import Reshape
 from support.comparing import analyse, corpus_data, spoiled, to_int8
 from support.corpus import model_path, needs_corpus
 from support.graphs import graph_of, noise
@@ -103,6 +107,54 @@ def test_rescaled_channels_are_mapped_back():
     mapped = analyse(MODEL, int8, DATA)
     assert mapped.rescaled
     np.testing.assert_allclose(figures(mapped), figures(plain), atol=1)
+
+
+def test_only_the_blobs_that_are_named_as_rescaled_are_mapped_back():
+    int8 = convert(MODEL, make_plan(MODEL, PLAN.layers, ["first", "depthwise", "last"]))
+    plain = analyse(MODEL, int8, DATA)
+    rescale(int8)
+    int8.rename_blob("first", "first_rescaled")
+    int8.rename_blob("depthwise", "depthwise_rescaled_1")
+    norm = BatchNorm("inserted", ["depthwise_rescaled_1"], ["inserted"], channels=8)
+    norm.weights = {key: np.zeros(8, np.float32) for key in ("mean", "bias")}
+    norm.weights |= {key: np.ones(8, np.float32) for key in ("slope", "var")}
+    int8.insert_before(last := layer_named(int8, "last"), norm)
+    int8.set_input(last, 0, "inserted")
+    mapped = analyse(MODEL, int8, DATA)
+    assert mapped.rescaled
+    np.testing.assert_allclose(figures(mapped), figures(plain), atol=1)
+
+    last.weights["weight_scales"] = last.weights["weight_scales"] * 20
+    assert analyse(MODEL, int8, DATA).keep_float == ["last"]
+
+
+def chain(depth):
+    layers = (conv(f"c{index}", f"c{index - 1}", 8, 8) for index in range(1, depth))
+    return graph_of(conv("c0", "data", 3, 8), *layers)
+
+
+def test_a_stepper_gives_a_models_blobs_and_holds_only_those_in_use():
+    graph, names = chain(12), [f"c{index}" for index in range(12)]
+    expected = Net(graph, 1).run({"data": DATA[0]}, names)
+    stepper = Stepper(graph, [{"data": DATA[0]}], names, threads=1)
+    alive = []
+    for name in ["c1", "c0", *names[2:]]:
+        (blobs,) = stepper.take([name])
+        np.testing.assert_allclose(blobs[name], expected[name], rtol=1e-4, atol=1e-5)
+        alive.append(weakref.ref(blobs[name]))
+        assert sum(blob() is not None for blob in alive) <= 2
+
+
+def test_a_large_picture_is_measured_in_its_middle_if_the_model_allows(monkeypatch):
+    monkeypatch.setattr(blame, "_MOST_VALUES", 19 * 64 * 128)
+    graph, picture = chain(2), noise((3, 128, 256))
+    int8 = to_int8(graph, [picture])
+    result = compare(graph, int8, [picture], layers=True, threads=1)
+    assert result.analysis.crop == [128, 64]
+    assert "middle 128x64" in str(result)
+    assert figures(result.analysis) == figures(analyse(graph, int8, [picture[:, 32:96, 64:192]]))
+    graph.append(Reshape("fixed", ["c1"], ["fixed"], w=128 * 256, h=8))
+    assert analyse(graph, to_int8(graph, [picture]), [picture]).crop is None
 
 
 def uneven_model():

@@ -50,8 +50,11 @@ def test_the_thread_count_changes_no_figure():
 
 def test_the_order_of_the_samples_changes_no_figure():
     labels = [0, 1, 2, 3, 4] * 2
-    forth, back = (compare(MODEL, INT8, DATA[::x], labels=labels[::x]) for x in (1, -1))
+    forth, back = (
+        compare(MODEL, INT8, DATA[::x], labels=labels[::x], layers=True) for x in (1, -1)
+    )
     assert back.metrics == pytest.approx(forth.metrics)
+    assert back.analysis == forth.analysis
     assert [9 - x.position for x in back.worst] == [x.position for x in forth.worst]
 
 
@@ -67,8 +70,9 @@ def test_the_json_has_all_that_release_0_1_0_wrote():
     old = json.loads((Path(__file__).parent / "compare-0.1.0.json").read_bytes())
     result = compare(MODEL, INT8, DATA, labels=[0, 1, 2, 3, 4] * 2, layers=True)
     new = json.loads(result.to_json())
-    assert types_by_key(new) == types_by_key(old)
     assert new == result.to_dict()
+    assert new["analysis"].pop("crop") is None
+    assert types_by_key(new) == types_by_key(old)
     assert new["metrics"] == pytest.approx(old["metrics"], rel=0.01)
 
 

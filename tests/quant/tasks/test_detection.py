@@ -8,13 +8,15 @@ from pycocotools.cocoeval import COCOeval
 
 from ncnnq.quant import compare, read_table
 from ncnnq.quant.convert import convert
-from ncnnq.quant.tasks.boxes import overlaps, suppress
-from ncnnq.quant.tasks.coco import average_precision
+from ncnnq.quant.tasks.detection.boxes import box_iou, same_class, suppress
+from ncnnq.quant.tasks.detection.objects import box_likeness
+from ncnnq.quant.tasks.detection.precision import average_precision, match_labels
 from ncnnq.runtime import DataError, ModelError, load_graph
 from ncnnq.runtime.preprocess import Preprocessing
 from support.comparing import corpus_data, score, task_for
 from support.corpus import CORPUS, model_path, needs_corpus
 from support.graphs import noise
+from support.pipeline import save_pictures
 
 SIZE, STRIDES = (96, 64), (8, 16, 32)
 # The cell at x=2, y=1 of the second grid, among the cells of all three.
@@ -33,13 +35,22 @@ def table(count, background, row, index=CELL):
     return rows
 
 
-def distances(*sides):
-    return [30 * (step == side) for side in sides for step in range(16)]
+def distances(*sides, steps=16):
+    return [30 * (step == side) for side in sides for step in range(steps)]
+
+
+def by_grid(rows, name="out", planes=False):
+    parts = dict(zip(STRIDES, np.split(rows, [12 * 8, 12 * 8 + 6 * 4]), strict=True))
+    return {
+        f"{name}{s}": x.T.reshape(-1, 64 // s, 96 // s) if planes else x for s, x in parts.items()
+    }
 
 
 ANCHORED, SQUARE = (25, -6.5, 55, 54.5), (24, 8, 56, 40)
 RAW_V8 = table(CELLS, [-1] * 64 + [-9, -9], [*distances(1, 1, 1, 1), -9, 9])
 DECODED_V8 = table(CELLS, [40, 30, 9, 9, 0, 0], [40, 24, 32, 32, 0, 1])
+NANODET = table(CELLS, [0, 0] + [-1] * 32, [0, 1, *distances(1, 1, 1, 1, steps=8)])
+NANODET_LOGITS = np.hstack([18 * NANODET[:, :2] - 9, NANODET[:, 2:]])
 LAYOUTS = {
     "v5 planes": (v5_heads(lambda x: x.reshape(21, *x.shape[2:])), ANCHORED),
     "v5 rows": (v5_heads(lambda x: x.reshape(3, 7, -1).swapaxes(1, 2)), ANCHORED),
@@ -55,6 +66,13 @@ LAYOUTS = {
     "v8 boxes": ({"out": DECODED_V8.T}, SQUARE),
     "v8 masks": ({"out": np.hstack([DECODED_V8, noise((CELLS, 32))]).T}, SQUARE),
     "v8 raw": ({"mask": noise((CELLS, 32)), "out": RAW_V8}, SQUARE),
+    "v8 planes": (by_grid(RAW_V8, planes=True), SQUARE),
+    "v8 split": (by_grid(RAW_V8[:, :64], "box") | by_grid(DECODED_V8[:, 4:], "class"), SQUARE),
+    "one to one": ({"out": table(CELLS, [40, 30, 49, 39, 0, 0], [*SQUARE, 0, 1])}, SQUARE),
+    "end to end": ({"out": table(300, [40, 30, 49, 39, 0, 7], [*SQUARE, 1, 1])}, SQUARE),
+    "nanodet": (by_grid(NANODET[:, 2:], "box") | by_grid(DECODED_V8[:, 4:], "class"), SQUARE),
+    "nanodet plus": ({"out": NANODET}, (16, 0, 48, 32)),
+    "nanodet plus planes": (by_grid(NANODET_LOGITS, planes=True), (16, 0, 48, 32)),
     "v8 raw columns": ({"out": RAW_V8.T}, SQUARE),
     "yolox": (
         {"out": table(CELLS, [0, 0, -1, -1, 0, 1, 0], [0.5, 0.5, *np.log([2, 2]), 1, 0, 1])},
@@ -67,7 +85,12 @@ LAYOUTS = {
 def test_each_layout_is_recognised_and_decoded(layout):
     outputs, corners = LAYOUTS[layout]
     boxes = task_for(outputs, SIZE).decoder.boxes(outputs, SIZE, 0.25)
-    np.testing.assert_allclose(boxes, [(*corners, 1, 1)], atol=1e-3)
+    np.testing.assert_allclose(boxes[:, :6], [(*corners, 1, 1)], atol=1e-3)
+
+
+def test_the_class_count_does_not_depend_on_the_masks_coefficients():
+    outputs = {"out": np.hstack([DECODED_V8, np.zeros((CELLS, 8))]).T, "planes": noise((8, 16, 24))}
+    assert task_for(outputs, SIZE).details == "YOLOv8/11 boxes, 2 classes"
 
 
 def test_given_anchors_replace_the_default():
@@ -122,7 +145,7 @@ def test_suppression_by_blocks_is_plain_suppression(seed):
     boxes = random_boxes(np.random.default_rng(seed), 500).astype(np.float32)
     kept = boxes[:0]
     for box in sorted(boxes, key=lambda box: -box[4]):
-        if not (overlaps(kept, box[None]) > 0.6).any():
+        if not (box_iou(kept, box[None]) * same_class(kept, box[None]) > 0.6).any():
             kept = np.vstack([kept, box])
     np.testing.assert_array_equal(suppress(boxes), kept[:100])
 
@@ -130,6 +153,7 @@ def test_suppression_by_blocks_is_plain_suppression(seed):
 def test_map_equals_the_reference_evaluator():
     rng = np.random.default_rng(0)
     truths, found = ([random_boxes(rng, count) for _ in range(5)] for count in (6, 40))
+    found = [boxes[np.argsort(-boxes[:, 4])] for boxes in found]
     for boxes in truths:
         boxes[:, 4] = boxes[:, 4] > 0.8
 
@@ -148,7 +172,10 @@ def test_map_equals_the_reference_evaluator():
     evaluation = COCOeval(reference, reference.loadRes(items(found, "score")), "bbox")
     for step in (evaluation.evaluate, evaluation.accumulate, evaluation.summarize):
         step()
-    assert average_precision(truths, found) == pytest.approx(100 * evaluation.stats[:2])
+    crowds = [boxes[:, 4] > 0 for boxes in truths]
+    pictures = zip(truths, crowds, found, strict=True)
+    matches = [match_labels(*picture, box_likeness(*picture)) for picture in pictures]
+    assert average_precision(matches) == pytest.approx(100 * evaluation.stats[:2])
     assert evaluation.stats[0] > 0.01
 
 
@@ -191,6 +218,25 @@ def test_doubtful_yolo_labels_are_refused(labelled, text):
 def test_yolo_labels_of_other_images_are_refused(labelled):
     with pytest.raises(DataError, match="named like one of the images"):
         labelled("labels/other.txt", "")
+
+
+def test_a_data_yaml_leads_to_the_labels_beside_the_images(tmp_path):
+    (photo,) = save_pictures(tmp_path / "images" / "set" / "images" / "val", 1)
+    (tmp_path / "data.yaml").write_text("val: images/set/images/val\nnames: [cat, dog]")
+    found, settings = rows((16, 16, 48, 48, 1, 1)), Preprocessing((64, 64), norm=1)
+    arguments = found, (64, 64), [photo], settings, tmp_path / "data.yaml"
+    with pytest.raises(DataError, match=r"data.yaml: no image has a .txt"):
+        task_for(*arguments, decoder=own_rows)
+    (folder := tmp_path / "images" / "set" / "labels" / "val").mkdir(parents=True)
+    (folder / "0.txt").write_text("1 0.5 0.5 0.5 0.5")
+    task = task_for(*arguments, decoder=own_rows)
+    assert score(task, [(found, found)])["map_float"] == pytest.approx(100)
+
+
+def test_equal_scores_give_one_map_in_any_order():
+    label, no_crowd = np.float32([[0, 0, 9, 9, 1, 0]]), np.array([False])
+    hit, miss = (match_labels(label, no_crowd, label, np.array([[x]])) for x in (1.0, 0.0))
+    assert average_precision([hit, miss]) == average_precision([miss, hit])
 
 
 def test_coco_labels(labelled):

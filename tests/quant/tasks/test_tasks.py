@@ -3,11 +3,14 @@ import pytest
 from PIL import Image
 from scipy.stats import binomtest
 
+from ncnnq.quant import compare, open_samples
 from ncnnq.quant.tasks.metrics import paired_shares, share
+from ncnnq.quant.tasks.probes import by_detail
 from ncnnq.runtime import DataError, ModelError
+from ncnnq.runtime.layers.shapes import Reshape
 from ncnnq.runtime.preprocess import Preprocessing
 from support.comparing import sample, score, task_for
-from support.graphs import noise
+from support.graphs import graph_of, noise
 from support.pipeline import save_pictures
 
 
@@ -35,6 +38,11 @@ def steps(*picks):
 )
 def test_the_task_follows_from_the_outputs(outputs, name):
     assert task_for(outputs, (64, 32)).name == name
+
+
+@pytest.mark.parametrize("size", [(1, 1), (16, 12), (32, 32)])
+def test_a_small_input_makes_no_classifier_a_detector(size):
+    assert task_for(out(noise((1000,))), size).name == "classification"
 
 
 def test_a_task_that_does_not_fit_is_refused():
@@ -125,3 +133,49 @@ def test_ctc_strings():
     assert (metrics["accuracy_float"], metrics["accuracy_int8"]) == (100, 50)
     with pytest.raises(DataError, match="2 characters do not fit"):
         task_for(before, data=data, names=[*"ab"])
+
+
+def passing(shape):
+    """A model that gives its input, so that the samples are the outputs."""
+    layer = Reshape("out", ["data"], ["out"], **dict(zip("whc", shape[::-1], strict=False)))
+    return graph_of(layer)
+
+
+@pytest.mark.parametrize(
+    ("dull", "usual", "task", "details"),
+    [
+        (np.zeros((3, 8, 8)), np.abs(noise((3, 8, 8))) * 80, "image", "from 0 to 255"),
+        (np.full((1, 8, 8), 0.1), noise((1, 8, 8)) * 5, "segmentation", "above 0 "),
+        (np.eye(5)[[0, 1, 2, 3]] / 2, np.eye(5)[[4, 4, 1, 4]], "text", "blank 4"),
+    ],
+)
+def test_a_dull_sample_in_any_place_changes_no_guess(dull, usual, task, details):
+    graph = passing(dull.shape)
+    for data in ([dull, usual], [usual, dull], [*[dull] * 3, usual, *[dull] * 3, usual]):
+        assert details in compare(graph, graph, data, task=task, threads=1).task_details
+
+
+def test_the_largest_files_are_probed(tmp_path):
+    files = save_pictures(tmp_path, 3)
+    Image.new("RGB", (20, 14)).save(files[0])
+    samples = open_samples(files, passing((3, 14, 20)), Preprocessing((20, 14), norm=1))
+    assert by_detail(samples)[-1] == 0
+
+
+@pytest.mark.parametrize(
+    ("masks", "iou"),
+    [
+        ([(0, 0, 255, 255), (0, 1, 1, 255)], 100),
+        ([(0, 0, 0, 255), (0, 255, 255, 255)], 100 * (4 / 5 + 3 / 4) / 2),
+        ([(0, 1, 2, 250), (3, 254, 255, 255)], 100 * (4 / 5 + 3 / 4) / 2),
+    ],
+)
+def test_what_255_means_is_decided_for_the_whole_set(tmp_path, masks, iou):
+    files, found = save_pictures(tmp_path / "photos", 2), [(0, 0, 0, 0), (0, 1, 1, 1)]
+    (tmp_path / "masks").mkdir()
+    for file, mask in zip(files, masks, strict=True):
+        Image.fromarray(np.uint8([mask] * 4)).save(tmp_path / "masks" / file.name)
+    outputs = [out(np.eye(2)[np.array([row] * 4)].transpose(2, 0, 1)) for row in found]
+    settings = Preprocessing((4, 4), norm=1)
+    task = task_for(outputs[0], (4, 4), files, settings, tmp_path / "masks")
+    assert score(task, [(x, x) for x in outputs], (4, 4))["miou_float"] == pytest.approx(iou)

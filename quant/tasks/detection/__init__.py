@@ -1,0 +1,1 @@
+"""Detectors: from their outputs to objects, and how far two sets of objects agree."""
