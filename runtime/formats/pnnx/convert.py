@@ -12,20 +12,29 @@ from ...compatibility.releases import DEFAULT_RELEASE
 from ...errors import ModelError
 from ...files import Readable, source_name
 from ...graph import Graph
-from ...layer import Shape
-from ..builder import Builder, Dim, NeedsShape, Size, Value, as_value, finish
+from ...layer import Array, Shape
+from ..builder import Builder, Dim, NeedsShape, Operand, Size, Value, as_numbers, as_value, finish
 from ..imported import Shapes, shapes_by_name
 from .expression import unknown_functions
 from .registry import OPERATORS
-from .text import Archive, Node, read_nodes
+from .text import Archive, Node, Output, read_nodes
 
 _STRUCTURE = ("pnnx.Input", "pnnx.Output")
 # Parameters that repeat what the weights say, or that matter only in training.
 _REDUNDANT = {
     *("in_channels", "out_channels", "in_features", "out_features", "num_features", "kernel_size"),
     *("num_channels", "num_parameters", "affine", "elementwise_affine", "track_running_stats"),
-    *("inplace", "momentum", "memory_format", "dropout_p"),
+    *("inplace", "momentum", "memory_format", "dropout_p", "dropout"),
+    *("embedding_dim", "num_embeddings", "sparse", "padding_idx", "scale_grad_by_freq"),
 }
+_SEQUENCES = ("nn.RNN", "nn.GRU", "nn.LSTM", "nn.MultiheadAttention")
+_LOOKUPS = ("nn.Embedding", "F.embedding")
+# These hand token ids on as they are. To all others, ids have to be turned into floats.
+_KEEP_IDS = {
+    *(*_LOOKUPS, "Tensor.reshape", "Tensor.view", "torch.squeeze", "torch.unsqueeze"),
+    *("torch.flatten", "Tensor.contiguous", "Tensor.to", "Tensor.size", "pnnx.Expression"),
+}
+_LONGEST_ID_PATH = 16
 _NAMES_SHOWN = 5
 
 
@@ -75,6 +84,21 @@ def _check_supported(name: str, nodes: list[Node]) -> None:
     ]
     if lines:
         raise ModelError("\n".join([f"{name}: these operators cannot be converted:", *lines]))
+
+
+def _lookups_first(nodes: list[Node]) -> list[Node]:
+    """The inputs and their embeddings first, so that all others know which inputs are ids."""
+    early: dict[str, list[Node]] = {}
+    first = [node for node in nodes if node.kind == "pnnx.Input"]
+    for node in nodes:
+        is_ready = node.kind in _KEEP_IDS and all(operand in early for operand in node.inputs)
+        if node.kind in ("pnnx.Input", "pnnx.Attribute") or is_ready:
+            path = {x.line: x for operand in node.inputs for x in early.get(operand, ())}
+            if node.kind in _LOOKUPS:
+                first += [*path.values(), node]
+            elif len(path) < _LONGEST_ID_PATH:
+                early |= {operand: [*path.values(), node] for operand in node.outputs}
+    return list({node.line: node for node in (*first, *nodes)}.values())
 
 
 class _Conversion:
@@ -128,7 +152,7 @@ class _Conversion:
                 self.builder.label(result, operand, self.readers[operand])
 
     def graph(self) -> Graph:
-        for node in self.nodes:
+        for node in _lookups_first(self.nodes):
             self.place = f":{node.line}: {node.name} ({node.kind})"
             self._add(node)
         self.place = ""
@@ -146,7 +170,7 @@ class _Conversion:
             stated = (None,) * (1 + len(given) if given else 4)
         else:
             raise ModelError("it has no shape: export with inputshape=, or give --shape")
-        first = int(len(stated) > 1 and stated[0] in (1, None))
+        first = int(self._starts_with_batch(stated))
         self.batched |= bool(first)
         if given and len(given) != len(stated) - first:
             raise ModelError(f"it has {len(stated) - first} axes besides the batch, not {given}")
@@ -157,6 +181,18 @@ class _Conversion:
             is_open = size is None and self.keep_open
             sizes.append(next(self.free_sizes) if wanted is None or is_open else wanted)
         return self.builder.input(name, [1] * first + sizes, range(first, len(stated)))
+
+    def _starts_with_batch(self, shape: tuple[int | None, ...]) -> bool:
+        """An open first axis is the batch, unless it is the steps of a sequence or of a mask."""
+        if len(shape) < 2 or shape[0] is not None:
+            return len(shape) > 1 and shape[0] == 1
+        if shape == (None, None):
+            inputs = (x for x in self.nodes if x.kind == "pnnx.Input")
+            return not any(1 in t.shape[:2] for x in inputs for t in x.operand_types.values())
+        steps_first = any(
+            x.kind in _SEQUENCES and not x.params.get("batch_first") for x in self.nodes
+        )
+        return not (steps_first and len(shape) == 3 and shape[1] == 1)
 
     def _call(self, node: Node) -> Any:
         converter = OPERATORS[node.kind]
@@ -169,20 +205,34 @@ class _Conversion:
         # In a module, bias=True only says that an array follows.
         if isinstance(settings.get("bias"), bool):
             del settings["bias"]
-        for key, stated in node.arrays.items():
-            array = self.archive.array(f"{node.name}.{key}", stated)
-            settings[key.replace(".", "_")] = array
+        arrays = {
+            key.replace(".", "_"): self.archive.array(f"{node.name}.{key}", stated)
+            for key, stated in node.arrays.items()
+        }
+        settings |= {"arrays": arrays} if "arrays" in accepted else arrays
+        if "outputs" in accepted:
+            settings["outputs"] = [
+                Output(node.operand_types.get(x), self.readers[x] > 0) for x in node.outputs
+            ]
+        if "booleans" in accepted:
+            typed = (x for x, stated in node.operand_types.items() if stated.dtype == "bool")
+            flags = (self.operands.get(operand) for operand in typed)
+            settings["booleans"] = {x.blob for x in flags if isinstance(x, Value)}
         positional: list[Any] = []
         keywords = list(node.keywords)
         for operand in node.inputs:
             key = keywords.pop(0)[0] if keywords and keywords[0][1] == operand else ""
+            item = self.operands[operand]
+            item = item if node.kind in _KEEP_IDS else as_numbers(item)
             if key and positional:
-                settings[key] = self.operands[operand]
-            else:
-                positional.append(self.operands[operand])
+                settings[key] = item
+            elif len(node.inputs) == 1 or not _is_tied(item, arrays):
+                positional.append(item)
         if unknown := settings.keys() - accepted.keys():
             raise ModelError(f"it has the unknown arguments {', '.join(sorted(unknown))}")
         has_blob = any(isinstance(item, Value) for item in positional)
+        if next(iter(accepted.values())).annotation == Operand:
+            has_blob |= any(isinstance(item, Value) for item in settings.values())
         if positional and isinstance(positional[0], np.ndarray) and not has_blob:
             positional[0] = as_value(self.builder, positional[0])
         return converter(*positional, **settings)
@@ -195,6 +245,11 @@ class _Conversion:
             yield as_value(self.builder, item)
         else:
             raise ModelError("ncnn gives only tensors as outputs")
+
+
+def _is_tied(item: Any, arrays: dict[str, Array]) -> bool:
+    """pnnx gives a module its own weight as an input too, if another module shares it."""
+    return isinstance(item, np.ndarray) and any(np.array_equal(item, x) for x in arrays.values())
 
 
 def _check_shape(node: Node, operand: str, value: Value) -> None:

@@ -23,6 +23,9 @@ _ON_TENSORS: dict[str, Callable[..., Any]] = {
     **{name: partial(ops.unary, name) for name in _UNARY},
     **{name: partial(ops.binary, name) for name in ("add", "sub", "mul", "div", "pow")},
     **{name: partial(ops.binary, name[:3]) for name in ("max", "maximum", "min", "minimum")},
+    # Booleans are the floats 0 and 1.
+    "and": partial(ops.binary, "min"),
+    "or": partial(ops.binary, "max"),
     "erf": partial(ops.apply, "Erf"),
     "floor_divide": lambda a, b: ops.unary("floor", ops.binary("div", a, b)),
 }
@@ -31,6 +34,8 @@ _ON_SIZES = {
     **{"add": "+", "sub": "-", "mul": "*", "div": "/", "floor_divide": "//", "int": "trunc"},
     **{name: name for name in ("min", "max", "floor", "ceil", "trunc")},
 }
+# These are functions here, but keywords to Python's parser.
+_KEYWORD = re.compile(r"\b(and|or)\(")
 FUNCTIONS = sorted({"size", *_ON_TENSORS, *_ON_SIZES})
 
 
@@ -56,10 +61,10 @@ def expression(*operands: Any, expr: str) -> Any:
             case ast.List(items):
                 return tuple(map(evaluate, items))
             case ast.Call(ast.Name(function), arguments):
-                return _apply(function, [evaluate(argument) for argument in arguments])
+                return _apply(function.rstrip("_"), [evaluate(argument) for argument in arguments])
         raise Inexpressible(f"cannot read the expression {expr[:60]}")
 
-    return evaluate(ast.parse(expr.replace("@", "_"), mode="eval").body)
+    return evaluate(ast.parse(_KEYWORD.sub(r"\1_(", expr.replace("@", "_")), mode="eval").body)
 
 
 def _apply(function: str, arguments: list[Any]) -> Any:
@@ -69,7 +74,7 @@ def _apply(function: str, arguments: list[Any]) -> Any:
     if any(isinstance(argument, Value) for argument in arguments):
         if function not in _ON_TENSORS:
             raise Inexpressible(f"ncnn cannot take {function}() of a tensor")
-        return _ON_TENSORS[function](*arguments)
+        return _ON_TENSORS[function](*map(ops.as_numbers, arguments))
     if function not in _ON_SIZES or any(
         isinstance(item, tuple | str | bytes) for item in arguments
     ):

@@ -6,7 +6,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from ...layer import Array
+from ...layer import FP16_SMALLEST_NORMAL, Array
 from ...layers.geometry import SAME_UPPER, same_pads
 from .. import builder as ops
 from ..builder import Operand, Value
@@ -158,7 +158,10 @@ def local_response_norm(
 def normalize(x: Value, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Value:
     require(p in (1, 2), f"a norm with p={p}")
     norm = ops.reduce("asum" if p == 1 else "l2", x, per_axis(dim))
-    return ops.binary("div", x, ops.binary("max", norm, eps))
+    # The usual eps is 0 in fp16.
+    return ops.binary(
+        "div", x, ops.binary("max", norm, eps) if eps > FP16_SMALLEST_NORMAL else ops.nonzero(norm)
+    )
 
 
 def pooling(
@@ -173,13 +176,13 @@ def pooling(
     divisor_override: int | None = None,
     return_indices: bool = False,
 ) -> Value:
-    require(set(per_axis(dilation)) == {1}, "dilated pooling")
     require(divisor_override is None, "pooling with divisor_override")
     rank = x.ndim - 2
     kernel, stride = per_axis(kernel_size, rank), per_axis(stride or kernel_size, rank)
-    return ops.pooling(
-        kind, x, kernel, stride, _both_sides(padding, rank), ceil_mode, count_include_pad
-    )
+    gaps, pads = per_axis(dilation, rank), _both_sides(padding, rank)
+    if set(gaps) != {1}:
+        return ops.dilated_pooling(kind, x, kernel, stride, gaps, pads, ceil_mode)
+    return ops.pooling(kind, x, kernel, stride, pads, ceil_mode, count_include_pad)
 
 
 def adaptive_pooling(

@@ -1,8 +1,10 @@
 """PNNX's tensor operators: shapes, slices, joins, reductions and products."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
+
+import numpy as np
 
 from ...layer import Array
 from .. import builder as ops
@@ -26,6 +28,16 @@ def gather_in_tuple(*items: Any) -> tuple[Any, ...]:
 @operator("torch.clone", "Tensor.contiguous", "nn.Identity", "nn.Dropout", "nn.Dropout2d")
 def identity(x: Value) -> Value:
     return x
+
+
+@operator("Tensor.to")
+def cast(x: Value, dtype: str = "", copy: bool = False) -> Value:
+    """Every blob holds floats, but for token ids."""
+    if dtype == "torch.bool":
+        return ops.greater(ops.unary("abs", ops.as_numbers(x)), 0)
+    is_whole = any(word in dtype for word in ("int", "long", "short"))
+    # An input that is cast to integers is ids, or a mask: it is whole already.
+    return ops.unary("trunc", x) if is_whole and x.producer.type_name != "Input" else x
 
 
 @operator("Tensor.size")
@@ -92,6 +104,13 @@ def expand_as(x: Value, other: Value) -> Value:
 def repeat(x: Value, sizes: Any) -> Value:
     counts = per_axis(sizes)
     return ops.tile(ops.unsqueeze(x, range(len(counts) - x.ndim)), counts)
+
+
+@operator("torch.repeat_interleave")
+def repeat_interleave(x: Value, repeats: int, dim: int) -> Value:
+    axis = x.axis(dim)
+    copies = ops.tile(ops.unsqueeze(x, [axis + 1]), (*[1] * (axis + 1), repeats))
+    return ops.reshape(copies, (*x.shape[:axis], x.shape[axis] * repeats, *x.shape[axis + 1 :]))
 
 
 @operator("torch.flip")
@@ -238,3 +257,45 @@ def cumulative_sum(x: Value, dim: int) -> Value:
 @operator("torch.matmul", "torch.mm", "torch.bmm")
 def matmul(x: Operand, other: Operand | None = None, mat2: Operand = 0.0) -> Value:
     return ops.matmul(x, mat2 if other is None else other)
+
+
+@operator("torch.addmm")
+def add_product(
+    addend: Operand, mat1: Operand, mat2: Operand, alpha: float = 1, beta: float = 1
+) -> Value:
+    match addend, mat1, mat2:
+        case np.ndarray() as bias, Value() as x, np.ndarray() as weight if (
+            bias.shape == weight.shape[1:]
+        ):
+            return ops.linear(x, weight.T * alpha, bias * beta)
+    scaled = ops.binary("mul", addend, beta) if isinstance(addend, Value) else addend * beta
+    return ops.binary("add", ops.binary("mul", ops.matmul(mat1, mat2), alpha), scaled)
+
+
+def comparison(
+    test: Callable[[Operand, Operand], Value], holds: bool, x: Value, other: Operand
+) -> Value:
+    return test(x, other) if holds else ops.binary("sub", 1, test(x, other))
+
+
+def _less(x: Operand, other: Operand) -> Value:
+    return ops.greater(other, x)
+
+
+for _name, _opposite, _test in (
+    ("eq", "ne", ops.equal),
+    ("gt", "le", ops.greater),
+    ("lt", "ge", _less),
+):
+    operator(f"torch.{_name}")(partial(comparison, _test, True))
+    operator(f"torch.{_opposite}")(partial(comparison, _test, False))
+
+
+@operator("torch.where")
+def where(condition: Operand, input: Operand, other: Operand) -> Value:
+    return ops.where(condition, input, other)
+
+
+@operator("Tensor.masked_fill")
+def masked_fill(x: Operand, mask: Operand, value: float) -> Value:
+    return ops.where(mask, value, x)

@@ -32,6 +32,13 @@ class TensorType(NamedTuple):
     dtype: str
 
 
+class Output(NamedTuple):
+    """What the file tells of one result of an operator."""
+
+    stated: TensorType | None
+    is_read: bool
+
+
 @dataclass
 class Node:
     """One operator. `keywords` pairs an argument's name with the operand that is passed for it."""

@@ -101,9 +101,13 @@ def test_a_given_shape_replaces_the_stated_one():
 
 
 def test_all_unsupported_operators_are_listed_at_once():
-    lines = ["torch.topk x > a", "torch.topk a > b", "pnnx.Expression b > y expr=xor(@0,and(@0,1))"]
+    lines = [
+        "torch.topk x > a",
+        "torch.topk a > b",
+        "pnnx.Expression b > y expr=xor(@0,fmod(@0,1))",
+    ]
     message = failure(*pnnx_files(lines))
-    for line in ("torch.topk: op0, op1", "xor() in pnnx.Expression: op2", "and() in"):
+    for line in ("torch.topk: op0, op1", "xor() in pnnx.Expression: op2", "fmod() in"):
         assert line in message
 
 
@@ -114,7 +118,7 @@ def test_all_unsupported_operators_are_listed_at_once():
         ("nn.ReLU x > x", "already made"),
         ("nn.ReLU x > y leak=1", "unknown arguments leak"),
         ("nn.ReLU x > y #y=(1,4,6,9)f32", "the file states (1, 4, 6, 9)"),
-        ("nn.MaxPool2d x > y dilation=(2,2) kernel_size=(2,2)", "dilated pooling"),
+        ("nn.AvgPool2d x > y divisor_override=3 kernel_size=(2,2)", "divisor_override"),
         ("nn.MaxPool2d x > v y kernel_size=(2,2) return_indices=True", "cannot give its output y"),
         ("F.interpolate x > y mode=area size=(2,2)", "area interpolation"),
         ("F.conv2d x x > y $input=x $weight=x", "computed weights"),
