@@ -1,10 +1,11 @@
 """What `quantize` did and measured, saved as JSON beside the model."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
 
 from ..runtime.files import StrPath
+from ..runtime.formats.load import model_path
 from ..runtime.json_files import read_json, to_json
 from ..runtime.preprocess import Preprocessing
 
@@ -53,5 +54,7 @@ def read_record(path: StrPath) -> Record:
 
 def saved_preprocessing(model: StrPath) -> dict[str, Preprocessing]:
     """By input name, the preprocessing that `quantize` saved beside this model. Often none."""
-    path = record_path(model)
-    return read_record(path).preprocessing if path.is_file() else {}
+    path = record_path(model_path(model))
+    saved = read_record(path).preprocessing if path.is_file() else {}
+    # Version 0.1.0 wrote raw pixels as no mean and no norm.
+    return {name: x if x.states_values else replace(x, norm=(1,)) for name, x in saved.items()}

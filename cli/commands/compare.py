@@ -59,7 +59,7 @@ def compare(
     original = LoadedModel(inputs.import_model(float_model).graph, float_model)
     quantized = LoadedModel(load_graph(int8_model), int8_model)
     saved = driver.saved_for(Pair.of(original, quantized), quantized)
-    samples = inputs.open_samples(original.graph, data, saved)
+    samples = inputs.open_samples(original.graph, data, saved, split="val")
     if html:
         if html.suffix.lower() not in (".html", ".htm"):
             raise DataError(f"{html}: the report's name must end in .html")

@@ -8,7 +8,7 @@ from typing import Annotated
 
 import typer
 
-from ...quant.data.samples import check_input_names
+from ...quant.data.input_settings import check_input_names
 from ...quant.record import saved_preprocessing
 from ...runtime import DataError, Graph
 from ...runtime.files import check_outputs, write_atomically

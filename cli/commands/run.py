@@ -52,7 +52,7 @@ def run(
 
     meaning = TaskOptions(**options.keywords())
     graph = inputs.import_model(model, blob).graph
-    samples = inputs.open_samples(graph, images, saved_preprocessing(model))
+    samples = inputs.open_samples(graph, images, saved_preprocessing(model), split="val")
     paths = array_paths(save, samples, graph.output_names) if save else []
     if save:
         files = [file for by_output in paths for file in by_output.values()]

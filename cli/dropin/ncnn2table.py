@@ -54,6 +54,7 @@ def ncnn2table(
     wants_arrays = choose("type", settings.get("type", "0"), ("0", "1")) == "1"
     threads = thread_count(parse_number("thread", settings.get("thread", "0"), int))
     graph = read_ncnn(in_param, in_bin)
+    graph.path = in_param
     table_layers(graph)
     samples = None
     if sources:

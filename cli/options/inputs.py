@@ -12,8 +12,9 @@ from typing import Annotated, Any, TypeVar
 
 import typer
 
-from ...quant.data.samples import Data, Samples, check_input_names, open_samples, preset_for
-from ...runtime.errors import DataError
+from ...quant.data.input_settings import Request, check_input_names, input_specs
+from ...quant.data.samples import Data, Samples, open_samples
+from ...runtime.errors import DataError, counted
 from ...runtime.formats.imported import Imported, Shapes
 from ...runtime.formats.load import import_model
 from ...runtime.graph import Graph
@@ -30,8 +31,8 @@ DataOption = Annotated[
     typer.Option(
         "--data",
         metavar="[INPUT=]SOURCE",
-        help="A folder, a list file, an image, a .npy or a .npz. With several inputs, give one "
-        "for each; INPUT=zeros feeds zeros.",
+        help="A folder, a list file, a YOLO data.yaml, an image, a video, a .npy or a .npz. "
+        "With several inputs, give one for each; INPUT=zeros feeds zeros.",
     ),
 ]
 
@@ -56,7 +57,9 @@ class InputOptions:
         ),
     ] = None
     mean: Annotated[Texts, _option("A,B,C", "Subtracted from pixels of 0 to 255.")] = None
-    norm: Annotated[Texts, _option("A,B,C", "Multiplied in after the mean, such as 1/255.")] = None
+    norm: Annotated[
+        Texts, _option("A,B,C", "Multiplied in after the mean, such as 1/255. 1 keeps raw pixels.")
+    ] = None
     pixel: Annotated[Texts, _option("|".join(PIXEL_FORMS), "Channel order. Default: RGB.")] = None
     resize: Annotated[Texts, _option("stretch|letterbox|crop", "Default: stretch.")] = None
     pad_value: Annotated[Texts, _option("PIXEL", "The letterbox's border. Default: 114.")] = None
@@ -93,17 +96,30 @@ class InputOptions:
         }
         return fixed.get("") or fixed or None
 
+    def requests(
+        self, graph: Graph, saved: Mapping[str, Preprocessing] | None = None
+    ) -> dict[str, Request]:
+        """What the options, and the record's `saved` settings, say about each input."""
+        inputs = graph.input_names
+        presets = _by_input("preset", self.preset, inputs)
+        values: dict[str, dict[str, Any]] = {name: {} for name in inputs}
+        for key, parse in PARSERS.items():
+            for name, text in _by_input(key, getattr(self, key), inputs).items():
+                values[name][key] = parse(key, text)
+        return {
+            name: Request(values[name], presets.get(name), (saved or {}).get(name))
+            for name in inputs
+        }
+
     def preprocessing(
         self, graph: Graph, saved: Mapping[str, Preprocessing] | None = None
     ) -> dict[str, Preprocessing]:
-        """Each input's settings: the options, over the preset, or else over the `saved` ones."""
-        inputs = graph.input_names
-        settings = {name: (saved or {}).get(name, Preprocessing()) for name in inputs}
-        for name, text in _by_input("preset", self.preset, inputs).items():
-            settings[name] = preset_for(graph, name, text)
-        for key in PARSERS:
-            for name, text in _by_input(key, getattr(self, key), inputs).items():
-                settings[name] = replace(settings[name], **{key: PARSERS[key](key, text)})
+        """Each input's settings, with the size from the metadata where nothing else gives one."""
+        settings = {}
+        for name, spec in input_specs(graph, self.requests(graph, saved)).items():
+            settings[name] = spec.preprocessing
+            if spec.picture_shape and not spec.preprocessing.shape and not spec.model_shape:
+                settings[name] = spec.preprocessing.for_images(spec.picture_shape)
         return settings
 
     def open_samples(
@@ -111,32 +127,41 @@ class InputOptions:
         graph: Graph,
         sources: Sequence[str | Path],
         saved: Mapping[str, Preprocessing] | None = None,
+        *,
+        split: str = "train",
+        most: int | None = None,
     ) -> Samples:
         """The samples that `--data` or file arguments name. It echoes what was understood."""
         samples = open_samples(
-            _data([str(source) for source in sources], graph.input_names),
+            _data([str(source) for source in sources], graph),
             graph,
-            self.preprocessing(graph, saved),
+            self.requests(graph, saved),
             skip_bad=self.skip_bad,
             threads=self.threads,
+            split=split,
+            most=most,
         )
         echo_samples(samples)
-        return samples
+        return replace(samples, notes=())
 
 
 def echo_samples(samples: Samples) -> None:
     for fault in samples.skipped:
         note(f"skipped {fault}")
+    for line in samples.notes:
+        note(line)
     images = samples.preprocessing
     for name, source in samples.rows[0].items():
         if name in images:
-            note(f"input {name}: {len(samples)} images, {images[name].describe()}")
-        else:
-            first = source.load()
-            note(
-                f"input {name}: {len(samples)} arrays, used as they are; the first has shape "
-                f"{first.shape} and values from {first.min():.4g} to {first.max():.4g}"
-            )
+            note(f"input {name}: {counted(len(samples), 'image')}, {images[name].describe()}")
+            note(f"  {samples.origins[name]}")
+            continue
+        first = source.load()
+        values = f" and values from {first.min():.4g} to {first.max():.4g}" if first.size else ""
+        arrays = "1 array, used as it is; it"
+        if len(samples) > 1:
+            arrays = f"{len(samples)} arrays, used as they are; the first"
+        note(f"input {name}: {arrays} has shape {first.shape}{values}")
 
 
 def _parse_numbers(key: str, text: str, kind: Callable[[str], Number]) -> tuple[Number, ...]:
@@ -190,12 +215,13 @@ def _by_input(key: str, texts: Texts, inputs: Sequence[str]) -> dict[str, str]:
     if len(plain) == 1:
         plain *= len(inputs)
     if plain and len(plain) != len(inputs):
-        raise DataError(f"{key} is given {len(plain)} times for {len(inputs)} input(s)")
+        raise DataError(f"{key} is given {len(plain)} times for {counted(len(inputs), 'input')}")
     return dict(zip(inputs, plain, strict=False)) | named
 
 
-def _data(sources: Sequence[str], inputs: Sequence[str]) -> Data:
+def _data(sources: Sequence[str], graph: Graph) -> Data:
     """Sources by input where they are named, or where there is one for each of several inputs."""
+    inputs = graph.input_names
     named: dict[str, list[str]] = {}
     plain = []
     for source in sources:
@@ -205,7 +231,7 @@ def _data(sources: Sequence[str], inputs: Sequence[str]) -> Data:
         else:
             plain.append(source)
     check_input_names(named, inputs)
-    others = [name for name in inputs if name not in named]
+    others = [name for name in inputs if name not in named and name not in graph.cache_names]
     if len(others) == 1 and plain:
         named[others[0]] = plain
     elif len(others) == len(plain):

@@ -75,7 +75,7 @@ def compare(
     if preprocessing is None:
         preprocessing = saved_for(pair, quantized)
     samples = open_samples(
-        data, pair.float_graph, preprocessing, skip_bad=skip_bad, threads=threads
+        data, pair.float_graph, preprocessing, skip_bad=skip_bad, threads=threads, split="val"
     )
     # Stock ncnn crashes on a wrong shape, so some samples go through this runtime anyway.
     trial = Runner(pair, "ncnnq")

@@ -7,9 +7,11 @@ from pathlib import Path
 from ...runtime.errors import DataError
 from ...runtime.files import StrPath, read_lines
 from ...runtime.images import IMAGE_SUFFIXES
+from .clips import VIDEO_SUFFIXES
+from .yolo_dataset import is_yolo_dataset, read_yolo_dataset
 
 ARRAY_SUFFIXES = frozenset({".npy", ".npz"})
-SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES
+SAMPLE_SUFFIXES = IMAGE_SUFFIXES | ARRAY_SUFFIXES | VIDEO_SUFFIXES
 # Room for millions of paths, and a quick refusal of an archive that is given as the list.
 MAX_LIST_BYTES = 2**28
 
@@ -17,9 +19,16 @@ MAX_LIST_BYTES = 2**28
 _NOTE = re.compile(r"(\s+-?[0-9]+)?(\s+#.*)?$")
 
 
-def find_files(source: StrPath) -> list[Path]:
-    """The files of a folder, the lines of a list, or the one image or array that is named."""
+def find_files(source: StrPath, split: str = "train") -> list[Path]:
+    """The files of a folder, a list or the `split` of a data.yaml, or the one that is named."""
     path = Path(source)
+    if is_yolo_dataset(path):
+        places = read_yolo_dataset(path).sources(split)
+        return [file for place in places for file in _files_at(place)]
+    return _files_at(path)
+
+
+def _files_at(path: Path) -> list[Path]:
     if path.is_dir():
         return _folder_files(path)
     if path.suffix.lower() in SAMPLE_SUFFIXES:
@@ -40,10 +49,10 @@ def _folder_files(folder: Path) -> list[Path]:
         files += [Path(parent, name) for name in names if not name.startswith(".")]
     files.sort(key=Path.as_posix)
     # Arrays beside images are labels or saved results, not inputs.
-    for suffixes in (IMAGE_SUFFIXES, ARRAY_SUFFIXES):
+    for suffixes in (IMAGE_SUFFIXES, ARRAY_SUFFIXES, VIDEO_SUFFIXES):
         if found := [file for file in files if file.suffix.lower() in suffixes]:
             return found
-    raise DataError(f"{folder}: this folder holds no image, .npy or .npz file")
+    raise DataError(f"{folder}: this folder holds no image, video, .npy or .npz file")
 
 
 def _listed_files(path: Path) -> list[Path]:

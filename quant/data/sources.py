@@ -1,13 +1,10 @@
 """Where one input of one sample comes from: an image, an array file, memory or zeros."""
 
 import math
-import shutil
-import tempfile
-import weakref
 import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from typing import IO, Any, Protocol
@@ -16,11 +13,26 @@ import numpy as np
 
 from ...runtime.errors import DataError
 from ...runtime.graph import Graph
-from ...runtime.images import UnreadableError
+from ...runtime.images import UnreadableError, image_size, read_thumbnail, thumbnail
 from ...runtime.layer import Array, Shape
 from ...runtime.layers.wiring import Input
 from ...runtime.preprocess import Preprocessing, check_size
+from ...runtime.preprocess.settings import Placement, Resized
 from ...runtime.shapes import rank_taken
+from .spool import SpooledArray
+
+# Room for 1,400 pictures of 224x224, or 170 of 640x640.
+_MOST_CACHED_BYTES = 200 * 2**20
+_CHOICES = """\
+nothing says how pictures become its values, and a wrong guess would ruin the model. \
+Say what your app does:
+  --preset imagenet            classifiers from torchvision and timm
+  --preset yolo                YOLO: 0 to 1, in a letterbox
+  --norm 1/255                 0 to 1
+  --mean 127.5 --norm 1/127.5  -1 to 1: many models for faces and text, and from TensorFlow
+  --preset caffe               Caffe: BGR, less ImageNet's mean
+  --norm 1                     raw pixels, 0 to 255
+ncnn2table takes preset=yolo or norm=[1]. Python takes "yolo" or Preprocessing(norm=(1,))."""
 
 
 class LazyInput(Protocol):
@@ -42,6 +54,12 @@ class InputSpec:
     # The Input layer's shape. It is only a hint, so arrays may have other sizes.
     model_shape: Shape | None
     rank: int | None
+    # The size that a preset or the metadata gives to pictures, as (c, h, w).
+    picture_shape: Shape | None = None
+    takes_ids: bool = False
+    # Where the settings came from, and why the metadata could not be used.
+    origin: str = ""
+    metadata_fault: str = ""
 
     @classmethod
     def of(cls, graph: Graph, name: str, preprocessing: Preprocessing) -> "InputSpec":
@@ -52,8 +70,10 @@ class InputSpec:
 
     @cached_property
     def image_preprocessing(self) -> Preprocessing:
+        if not self.preprocessing.states_values:
+            raise DataError(f"input {self.name}: {_CHOICES}\n{self.metadata_fault}".strip())
         try:
-            return self.preprocessing.for_images(self.model_shape)
+            return self.preprocessing.for_images(self.model_shape or self.picture_shape)
         except DataError as error:
             raise DataError(f"input {self.name}: {error}") from None
 
@@ -64,7 +84,7 @@ class InputSpec:
 
     def conform(self, array: Array, name: str) -> Array:
         """One sample's `array`, without a batch axis, as contiguous float32."""
-        if array.dtype.kind not in "fiub" or not array.size:
+        if array.dtype.kind not in "fiub":
             raise DataError(f"{name}: expected numbers, not {array.dtype} of shape {array.shape}")
         wanted = (self.preprocessing.shape or ())[::-1]
         fits = array.ndim == len(wanted) and all(
@@ -77,20 +97,78 @@ class InputSpec:
                 + (expected if wanted else "at most 4 axes")
             )
         with np.errstate(over="ignore"):
-            return np.array(array, np.float32, order="C", ndmin=1)
+            values = np.array(array, np.float32, order="C", ndmin=1)
+        # Rounding a sound's 32-bit samples does no harm, but a rounded id is another token.
+        if self.takes_ids and array.dtype.kind in "iu" and (values != array).any():
+            raise DataError(f"{name}: token ids must be within {2**24:,}")
+        return values
+
+
+class PixelCache:
+    """Resized pictures, as calibration passes over them several times and decoding is slow."""
+
+    def __init__(self) -> None:
+        self.pictures: dict[ImageFile, Resized] = {}
+        self.size = 0
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return PixelCache, ()
+
+    def resized(self, image: "ImageFile") -> Resized:
+        if (found := self.pictures.get(image)) is None:
+            found = image.preprocessing.resize_file(image.path)
+            if self.size + found.pixels.nbytes <= _MOST_CACHED_BYTES:
+                self.size += found.pixels.nbytes
+                self.pictures[image] = found
+        return found
 
 
 @dataclass(frozen=True)
 class ImageFile:
     path: Path
     preprocessing: Preprocessing
+    cache: PixelCache = field(compare=False)
 
     @property
     def name(self) -> str:
         return str(self.path)
 
+    @property
+    def placement(self) -> Placement:
+        return self.preprocessing.placement(*image_size(self.path))
+
+    def thumbnail(self, side: int) -> Array:
+        return read_thumbnail(self.path, side)
+
     def load(self) -> Array:
-        return self.preprocessing.load(self.path)
+        return self.preprocessing.finish(self.cache.resized(self))
+
+
+@dataclass(frozen=True)
+class Frame:
+    """A picture without a file of its own, from a video or from the user's program."""
+
+    name: str
+    preprocessing: Preprocessing
+    # Resized already.
+    pixels: Array | SpooledArray
+    placement: Placement
+    path: Path | None = None
+
+    def thumbnail(self, side: int) -> Array:
+        return thumbnail(np.asarray(self.pixels), side)
+
+    def load(self) -> Array:
+        return self.preprocessing.finish(Resized(np.asarray(self.pixels), self.placement))
+
+
+Picture = ImageFile | Frame
+# One sample, by input name.
+Row = dict[str, LazyInput]
+
+
+def first_picture(row: Row) -> Picture | None:
+    return next((source for source in row.values() if isinstance(source, Picture)), None)
 
 
 @dataclass(frozen=True)
@@ -114,50 +192,14 @@ class ArrayFile:
 
 
 @dataclass(frozen=True)
-class InMemory:
+class GivenArray:
     name: str
-    array: Array
+    array: Array | SpooledArray
     spec: InputSpec
     path: Path | None = None
 
     def load(self) -> Array:
-        return self.spec.conform(self.array, self.name)
-
-
-@dataclass(frozen=True)
-class Spooled:
-    """An array that could be had only once, kept on disk so that memory stays flat."""
-
-    name: str
-    file: Path
-    spec: InputSpec
-    # Keeps the folder for as long as any sample needs it.
-    spool: "Spool"
-    path: Path | None = None
-
-    def load(self) -> Array:
-        return np.load(self.file)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        # Another machine cannot see this one's temporary folder.
-        return InMemory, (self.name, self.load(), self.spec, self.path)
-
-
-class Spool:
-    def __init__(self) -> None:
-        self.count = 0
-
-    @cached_property
-    def folder(self) -> Path:
-        folder = Path(tempfile.mkdtemp(prefix="ncnnq-"))
-        weakref.finalize(self, shutil.rmtree, folder, ignore_errors=True)
-        return folder
-
-    def keep(self, source: InMemory) -> Spooled:
-        self.count += 1
-        file = self.folder / f"{self.count}.npy"
-        np.save(file, source.load())
-        return Spooled(source.name, file, source.spec, self, source.path)
+        return self.spec.conform(np.asarray(self.array), self.name)
 
 
 @dataclass(frozen=True)

@@ -1,14 +1,11 @@
 """Choosing some of the samples."""
 
 from .samples import Samples
+from .subset import spread
+
+__all__ = ["hold_back", "spread"]
 
 _MOST_HELD_BACK = 64
-
-
-def spread(total: int, count: int) -> list[int]:
-    """At most `count` positions, evenly spread over `total`."""
-    count = min(count, total)
-    return [(2 * index + 1) * total // (2 * count) for index in range(count)]
 
 
 def hold_back(samples: Samples) -> tuple[Samples, Samples]:

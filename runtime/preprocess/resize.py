@@ -29,9 +29,11 @@ def resize_bilinear(pixels: Array, width: int, height: int) -> Array:
     source_height, source_width, channels = pixels.shape
     if (source_width, source_height) == (width, height):
         return pixels
-    rows = _axis_table(source_height, height, source_width * channels)
-    columns = _axis_table(source_width, width, channels)
+    if pixels.dtype != np.uint8 or pixels.strides[2] != 1:
+        pixels = np.ascontiguousarray(pixels, np.uint8)
+    # The tables hold byte offsets, so a turned or padded picture is read where it lies.
+    rows = _axis_table(source_height, height, pixels.strides[0])
+    columns = _axis_table(source_width, width, pixels.strides[1])
     result = np.empty((height, width, channels), np.uint8)
-    source = np.ascontiguousarray(pixels, np.uint8)
-    call(Resize(channels), source, result, rows, columns, int(height), int(width))
+    call(Resize(channels), pixels[0, 0], result, rows, columns, int(height), int(width))
     return result

@@ -9,7 +9,7 @@ import numpy as np
 
 from ..errors import DataError, choose
 from ..files import StrPath
-from ..images import read_image
+from ..images import read_image_view
 from ..layer import FLOAT_MAX, Array, Shape
 from .resize import resize_bilinear
 
@@ -49,6 +49,11 @@ class Placement(NamedTuple):
         """The inverse of `to_network`."""
         pairs = (np.reshape(points, (-1, 2)) - self.offset) * np.divide(self.source, self.resized)
         return pairs.reshape(np.shape(points))
+
+
+class Resized(NamedTuple):
+    pixels: Array
+    placement: Placement
 
 
 @dataclass(frozen=True)
@@ -109,6 +114,11 @@ class Preprocessing:
 
     def to_dict(self) -> dict[str, Any]:
         return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
+
+    @property
+    def states_values(self) -> bool:
+        """Whether the range of the values was chosen. A norm of 1 chooses raw pixels."""
+        return bool(self.mean or self.norm)
 
     @property
     def pixel_form(self) -> str:
@@ -177,19 +187,30 @@ class Preprocessing:
 
     def load(self, path: StrPath) -> Array:
         """The input for an image file."""
-        pixels = read_image(path, alpha=self.channels == 4)
-        try:
-            return self.apply(pixels)
-        except DataError as error:
-            raise DataError(f"{path}: {error}") from None
+        return self.finish(self.resize_file(path))
 
     def apply(self, pixels: Array) -> Array:
         """The float32 (c, h, w) input for uint8 RGB or RGBA `pixels` of shape (h, w, 3 or 4)."""
+        return self.finish(self.resize_pixels(pixels))
+
+    def resize_file(self, path: StrPath) -> Resized:
+        pixels = read_image_view(path, alpha=self.channels == 4)
+        try:
+            return self.resize_pixels(pixels)
+        except DataError as error:
+            raise DataError(f"{path}: {error}") from None
+
+    def resize_pixels(self, pixels: Array) -> Resized:
+        """The first half of `apply`. Its result is small, and so the one to keep."""
         place = self.placement(pixels.shape[1], pixels.shape[0])
         for size in (place.resized, place.network):
             check_size((*size, self.channels))
+        return Resized(resize_bilinear(pixels, *place.resized), place)
+
+    def finish(self, resized: Resized) -> Array:
+        """The second half of `apply`: crop or pad, order the channels, and normalise."""
+        pixels, place = resized
         (x, y), (width, height) = place.offset, place.network
-        pixels = resize_bilinear(pixels, *place.resized)
         pixels = pixels[max(-y, 0) :, max(-x, 0) :][:height, :width]
         planes = np.empty((self.channels, height, width), np.float32)
         if pixels.shape[:2] != (height, width):

@@ -12,7 +12,7 @@ from ncnnq.runtime import Net, load_graph, write_ncnn
 from ncnnq.runtime.preprocess import Preprocessing
 from support.comparing import to_int8
 from support.corpus import ROOT
-from support.pipeline import invoke, layer_named, save_pictures, small_model
+from support.pipeline import RAW, invoke, layer_named, save_pictures, small_model
 
 MODEL = small_model()
 COMPARE = ("compare", "model.param", "int8.param", "--data", "val")
@@ -25,7 +25,11 @@ def workplace(tmp_path, monkeypatch):
     monkeypatch.setattr(decoders, "_registered", {})
     files = save_pictures(Path("val"), 5)
     write_ncnn(MODEL, "model.param")
-    write_ncnn(to_int8(MODEL, files), "int8.param")
+    write_ncnn(to_int8(MODEL, files, RAW), "int8.param")
+    # Raw pixels, as version 0.1.0 recorded them.
+    record = {"version": 1, "preprocessing": {"data": {"mean": [], "norm": []}}}
+    for name in ("model", "int8"):
+        Path(f"{name}.ncnnq.json").write_text(json.dumps(record))
     Path("labels.txt").write_text("".join(f"{file.name} 1\n" for file in files))
 
 
@@ -74,7 +78,7 @@ def test_mistakes_get_a_message(options, message):
 def test_the_ranked_list_goes_into_quantize_whose_preprocessing_comes_back():
     named = MODEL.copy()
     layer_named(named, "last").name = "it's[0]"
-    int8 = to_int8(named, "val")
+    int8 = to_int8(named, "val", RAW)
     layer_named(int8, "it's[0]").weights["weight_scales"] = np.ones(4, np.float32)
     write_ncnn(named, "model.param")
     write_ncnn(int8, "int8.param")

@@ -139,10 +139,14 @@ def test_sequence_layers_need_no_list():
         (table, "m.param m.bin list.txt m.table norm=[0,5,0,5,0,5]", "norm"),
         (table, "m.param m.bin list.txt m.table mean=[1],[2]", "2 times for 1 input"),
         (table, "m.param m.bin list.txt m.table thread=-1", "thread count"),
-        (table, "m.param m.bin list.txt m.table scheduler=unused", "cannot use the Dask scheduler"),
-        (table, "m.param m.bin list.txt m.table type=1", "type=1"),
-        (table, "m.param m.bin list.txt m.table shape=[9,9,3] method=kl", ".png: layer fc"),
-        (table, "m.param m.bin list.txt m.table shape=[16,12,1] method=kl", "takes 3 channels"),
+        (table, "m.param m.bin list.txt m.table norm=1 scheduler=unused", "use the Dask scheduler"),
+        (table, "m.param m.bin list.txt m.table norm=1 type=1", "type=1"),
+        (table, "m.param m.bin list.txt m.table norm=1 shape=[9,9,3] method=kl", ".png: layer fc"),
+        (
+            table,
+            "m.param m.bin list.txt m.table norm=1 shape=[16,12,1] method=kl",
+            "3 channels",
+        ),
         (table, "m.param m.bin list.txt m.table shape=[99999,99999,3]", "is over"),
         (table, "m.param m.bin list.txt m.table --plugin none.py", "none.py"),
         (int8, "m.param m.bin m.param m.bin m.table", "also an input"),
@@ -168,10 +172,10 @@ def test_a_mistake_gets_one_message_and_touches_nothing(command, line, message):
 def test_corrupt_images_are_listed_or_skipped(method):
     for name in ("1.png", "9.jpg"):
         Path("images", name).write_text("damaged")
-    message = table(f"m.param m.bin images m.table method={method}").stderr
+    message = table(f"m.param m.bin images m.table norm=1 method={method}").stderr
     assert "1.png" in message and "9.jpg" in message
     assert not Path("m.table").exists()
-    result = table(f"m.param m.bin images m.table method={method} --skip-bad")
+    result = table(f"m.param m.bin images m.table norm=1 method={method} --skip-bad")
     assert result.exit_code == 0
     assert "skipped" in result.stderr and "3 images" in result.stderr
 
@@ -182,14 +186,14 @@ def test_ctrl_c_leaves_no_file(monkeypatch):
 
     monkeypatch.setattr(ncnn2table, "calibrate", interrupted)
     before = files()
-    assert table("m.param m.bin images m.table").exit_code == 130
+    assert table("m.param m.bin images m.table norm=1").exit_code == 130
     assert files() == before
 
 
 def test_a_plugin_registers_a_layer():
     text = Path("m.param").read_text().replace("5 5", "6 6", 1)
     Path("m.param").write_text(text + "Halve halve 1 1 out half\n")
-    assert "--plugin" in table("m.param m.bin images m.table method=kl").stderr
+    assert "--plugin" in table("m.param m.bin images m.table norm=1 method=kl").stderr
     Path("halve.py").write_text(
         "from ncnnq.runtime import Layer, register\n"
         "@register\n"
@@ -198,11 +202,13 @@ def test_a_plugin_registers_a_layer():
         "        return x / 2\n"
     )
     try:
-        assert table("m.param m.bin images m.table method=kl --plugin halve.py").exit_code == 0
+        assert (
+            table("m.param m.bin images m.table norm=1 method=kl --plugin halve.py").exit_code == 0
+        )
     finally:
         LAYER_TYPES.pop("Halve", None)
     Path("halve.py").write_text("import os\nos.halve\n")
-    message = table("m.param m.bin images m.table --plugin halve.py").stderr
+    message = table("m.param m.bin images m.table norm=1 --plugin halve.py").stderr
     assert "halve.py:2: the plugin failed: AttributeError" in message
 
 

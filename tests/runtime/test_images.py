@@ -5,7 +5,8 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from ncnnq.runtime.images import UnreadableError, read_image
+from ncnnq.runtime.images import UnreadableError, image_size, read_image, read_image_view
+from ncnnq.runtime.preprocess import Preprocessing
 from support.pipeline import pixels
 
 RGB = pixels()
@@ -73,3 +74,20 @@ def test_a_huge_picture_is_refused_from_its_header(tmp_path, side):
     path.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
     with pytest.raises(UnreadableError, match="pixels"):
         read_image(path)
+
+
+@pytest.mark.parametrize("orientation", range(10))
+def test_a_photo_that_is_read_in_place_gives_the_same_input(tmp_path, orientation):
+    path, exif = tmp_path / "photo.jpg", Image.Exif()
+    exif[0x0112] = orientation
+    Image.fromarray(pixels(67, 41)).save(path, exif=exif, progressive=orientation % 2)
+    expected = read_image(path)
+    view = read_image_view(path)
+    assert not view.flags.c_contiguous
+    np.testing.assert_array_equal(view, expected)
+    assert image_size(path) == expected.shape[1::-1]
+    settings = Preprocessing((23, 50), norm=(1,))
+    np.testing.assert_array_equal(settings.load(path), settings.apply(expected))
+    path.write_bytes(path.read_bytes()[:-300])
+    with pytest.raises(UnreadableError, match="truncated"):
+        read_image_view(path)

@@ -9,9 +9,11 @@ from ncnnq.quant.plan.plan import make_plan
 from ncnnq.runtime.layers.activations import Activation
 from ncnnq.runtime.layers.convolution import Convolution, ConvolutionDepthWise, InnerProduct
 from ncnnq.runtime.layers.wiring import Input
+from ncnnq.runtime.preprocess import Preprocessing
 from support.graphs import graph_of, noise
 
 SHAPE = (3, 12, 16)
+RAW = Preprocessing(norm=(1,))
 
 
 def conv(name, source, inputs, outputs, kernel=1, kind=Convolution, **params):

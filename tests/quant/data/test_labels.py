@@ -5,7 +5,7 @@ from ncnnq.quant.data.labels import read_labels, read_names
 from ncnnq.runtime import DataError
 from support.comparing import task_for
 from support.graphs import noise
-from support.pipeline import arrays, save_pictures, small_model
+from support.pipeline import RAW, arrays, save_pictures, small_model
 
 MODEL = small_model()
 NAMES = ["a cat.png", "dog, 2.png", "鱼.png"]
@@ -103,14 +103,14 @@ def test_a_label_that_two_samples_could_claim_is_refused(tmp_path):
 def test_text_keeps_its_separators(files, tmp_path):
     path = tmp_path / "labels.txt"
     path.write_text('a cat.png\t1, 2 # 3\ndog, 2.png "a, b"\n鱼.png\t"hi"', encoding="utf-8")
-    labels = read_labels(path, open_samples(files, MODEL), free_text=True)
+    labels = read_labels(path, open_samples(files, MODEL, RAW), free_text=True)
     assert [label.text for label in labels] == ["1, 2 # 3", "a, b", '"hi"']
 
 
 def test_skipped_files_do_not_shift_the_labels(files, tmp_path):
     files[0].write_bytes(b"broken")
     with pytest.raises(DataError, match="skipped"):
-        compare(MODEL, MODEL, files, labels=[1, 2], skip_bad=True)
+        compare(MODEL, MODEL, files, RAW, labels=[1, 2], skip_bad=True)
 
 
 def test_arrays_take_labels_in_order_only(tmp_path):

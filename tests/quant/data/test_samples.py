@@ -9,7 +9,7 @@ from ncnnq.runtime import DataError, Graph
 from ncnnq.runtime.layers.wiring import Input
 from ncnnq.runtime.preprocess import Preprocessing
 from support.graphs import graph_of
-from support.pipeline import SHAPE, arrays, conv, save_pictures, small_model
+from support.pipeline import RAW, SHAPE, arrays, conv, save_pictures, small_model
 
 MODEL = small_model()
 SHAPELESS = graph_of(conv("only", "data", 3, 4))
@@ -38,7 +38,7 @@ def assert_holds(samples, expected, name="data"):
 def test_lists_as_people_write_them(tmp_path, text, encoding):
     paths = save_pictures(tmp_path / "my 图片, 2")
     (tmp_path / "list.txt").write_bytes(text.format(*paths).encode(encoding))
-    assert open_samples(tmp_path / "list.txt", MODEL).names == list(map(str, paths[:2]))
+    assert open_samples(tmp_path / "list.txt", MODEL, RAW).names == list(map(str, paths[:2]))
 
 
 def test_list_paths_start_from_the_working_folder_first(tmp_path, monkeypatch):
@@ -46,7 +46,7 @@ def test_list_paths_start_from_the_working_folder_first(tmp_path, monkeypatch):
     save_pictures(tmp_path / "lists", 2)
     (tmp_path / "lists/list.txt").write_text("0.png\n1.png\n")
     monkeypatch.chdir(tmp_path)
-    samples = open_samples("lists/list.txt", MODEL)
+    samples = open_samples("lists/list.txt", MODEL, RAW)
     assert [samples.path(n).as_posix() for n in range(2)] == ["0.png", "lists/1.png"]
 
 
@@ -56,14 +56,14 @@ def test_a_folder_gives_its_images_only(tmp_path):
     save_pictures(tmp_path / ".thumbnails")
     for stray in ("._0.png", "Thumbs.db", "notes.txt", "labels.npy"):
         (tmp_path / stray).write_text("stray")
-    assert open_samples(tmp_path, MODEL).names == [str(first), str(second)]
+    assert open_samples(tmp_path, MODEL, RAW).names == [str(first), str(second)]
 
 
 @pytest.mark.parametrize("content", ["", "\n# nothing\n"])
 def test_an_empty_list(tmp_path, content):
     (tmp_path / "list.txt").write_text(content)
     with pytest.raises(DataError, match=r"list\.txt: this list names no files"):
-        open_samples(tmp_path / "list.txt", MODEL)
+        open_samples(tmp_path / "list.txt", MODEL, RAW)
 
 
 def test_missing_and_corrupt_files_are_listed_together_or_skipped(tmp_path):
@@ -71,12 +71,12 @@ def test_missing_and_corrupt_files_are_listed_together_or_skipped(tmp_path):
     paths[0].unlink()
     paths[2].write_text("damaged")
     with pytest.raises(DataError, match=r"(?s)2 file.*0\.png: no such.*2\.png.*--skip-bad"):
-        open_samples(paths, MODEL)
-    samples = open_samples({"left": paths, "right": np.eye(4, 5)}, PAIR, skip_bad=True)
+        open_samples(paths, MODEL, RAW)
+    samples = open_samples({"left": paths, "right": np.eye(4, 5)}, PAIR, RAW, skip_bad=True)
     assert_holds(samples, np.eye(4, 5)[[1, 3]], "right")
     assert len(samples.skipped) == 2
     with pytest.raises(DataError, match="No sample is left"):
-        open_samples(paths[:1], MODEL, skip_bad=True)
+        open_samples(paths[:1], MODEL, RAW, skip_bad=True)
 
 
 @pytest.mark.parametrize("model", [MODEL, SHAPELESS])
@@ -200,4 +200,4 @@ def test_data_that_does_not_fit_the_inputs(data, message):
 
 def test_the_canonical_order_ignores_the_given_one(tmp_path):
     paths = save_pictures(tmp_path)
-    assert open_samples(paths[::-1], MODEL).canonical().names == list(map(str, paths))
+    assert open_samples(paths[::-1], MODEL, RAW).canonical().names == list(map(str, paths))

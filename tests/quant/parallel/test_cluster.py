@@ -14,7 +14,7 @@ from ncnnq.quant.plan.table import format_table
 from ncnnq.runtime import NcnnqError, write_ncnn
 from ncnnq.runtime.layer import LAYER_TYPES
 from support.comparing import to_int8
-from support.pipeline import arrays, invoke, save_pictures, small_model
+from support.pipeline import RAW, arrays, invoke, save_pictures, small_model
 
 MODEL = small_model()
 
@@ -43,15 +43,16 @@ def test_the_command_writes_the_same_table(client, tmp_path, monkeypatch):
     save_pictures(tmp_path / "photos", 7)
     write_ncnn(MODEL, "m.param")
     start = (ncnn2table.app, "m.param", "m.bin", "photos")
-    assert invoke(*start, "here.table", "method=kl").exit_code == 0
-    result = invoke(*start, "there.table", "method=kl", "--scheduler", client.scheduler.address)
+    assert invoke(*start, "here.table", "norm=1", "method=kl").exit_code == 0
+    scheduler = ("--scheduler", client.scheduler.address)
+    result = invoke(*start, "there.table", "norm=1", "method=kl", *scheduler)
     assert result.exit_code == 0, result.output
     assert (tmp_path / "there.table").read_bytes() == (tmp_path / "here.table").read_bytes()
 
 
 def test_a_comparison_is_the_same(client, tmp_path):
     files = save_pictures(tmp_path, 9)
-    arguments = (MODEL, to_int8(MODEL, files), files)
+    arguments = (MODEL, to_int8(MODEL, files, RAW), files, RAW)
     here, there = (compare(*arguments, labels=[1] * 9, scheduler=x) for x in (None, client))
     assert (there.metrics, there.outputs, there.worst) == (here.metrics, here.outputs, here.worst)
 
@@ -73,7 +74,7 @@ def test_plugins_reach_the_workers(client, tmp_path, monkeypatch):
     (tmp_path / "m.bin").touch()
     save_pictures(tmp_path / "photos", 2)
     options = ("--data", "photos", "--plugin", "double.py", "--scheduler", client.scheduler.address)
-    result = invoke(app, "compare", "m.param", "m.param", *options)
+    result = invoke(app, "compare", "m.param", "m.param", "--norm", 1, *options)
     assert "150.00 dB" in result.stdout, result.output
 
 

@@ -13,7 +13,7 @@ from ncnnq.quant.parallel.mapping import map_merge, map_samples
 from ncnnq.quant.plan.table import format_table
 from ncnnq.runtime import DataError
 from ncnnq.runtime.threads import ordered_map
-from support.pipeline import arrays, save_pictures, small_model
+from support.pipeline import RAW, arrays, save_pictures, small_model
 
 MODEL = small_model()
 SAMPLES = open_samples(arrays(23), MODEL)
@@ -59,7 +59,7 @@ def test_one_corrupt_file_brings_the_list_of_all(tmp_path):
     for path in (paths[0], paths[5]):
         path.write_text("damaged")
     with pytest.raises(DataError, match=r"(?s)0\.png.*5\.png"):
-        map_merge(positions, operator.add, open_samples(tmp_path, MODEL)[:2])
+        map_merge(positions, operator.add, open_samples(tmp_path, MODEL, RAW)[:2])
 
 
 @pytest.mark.parametrize("chunk_size", [2000, None])

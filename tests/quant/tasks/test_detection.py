@@ -189,7 +189,10 @@ def labelled(tmp_path):
     def run(name, text, **options):
         (path := tmp_path / name).parent.mkdir(exist_ok=True)
         path.write_bytes(text.encode())
-        settings, found = Preprocessing((64, 64), resize="letterbox"), rows((16, 24, 32, 40, 1, 1))
+        settings, found = (
+            Preprocessing((64, 64), norm=1, resize="letterbox"),
+            rows((16, 24, 32, 40, 1, 1)),
+        )
         labels = path if path.suffix == ".json" else path.parent
         task = task_for(found, (64, 64), [photo], settings, labels, decoder=own_rows, **options)
         return score(task, [(found, found)])["map_float"]

@@ -92,14 +92,14 @@ def test_mask_iou(tmp_path):
     (tmp_path / "masks").mkdir()
     mask = np.tile(np.uint8([2, 2, 2, 2, 0, 0, 255, 255]), (4, 1))
     Image.fromarray(mask).save(tmp_path / "masks" / "photo.png")
-    settings = Preprocessing((4, 4), resize="letterbox")
+    settings = Preprocessing((4, 4), norm=1, resize="letterbox")
     metrics = score(task_for(pair[0], (4, 4), [photo], settings, tmp_path / "masks"), [pair])
     assert (metrics["miou_float"], metrics["miou_int8"]) == pytest.approx((100, 100 / 3))
 
 
 @pytest.mark.parametrize(("black", "white"), [(0, 1), (-1, 1), (0, 255)])
 def test_psnr_is_on_the_outputs_own_range(tmp_path, black, white):
-    files, settings = save_pictures(tmp_path, 1), Preprocessing((20, 14), pixel="BGR")
+    files, settings = save_pictures(tmp_path, 1), Preprocessing((20, 14), norm=1, pixel="BGR")
     target = settings.load(files[0]) / 255
     before = target * 0.8 + 0.1
     pair = [out(black + (white - black) * x) for x in (before, before + 0.01)]
