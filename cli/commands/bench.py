@@ -14,11 +14,12 @@ from ...runtime import ModelError, Net
 from ...runtime.execution.ncnn_wheel import StockNet
 from ...runtime.threads import MAX_THREADS
 from ..app import note
-from ..options.inputs import InputOptions
+from ..options.inputs import InputOptions, ModelPart
 
 
 def bench(
     models: Annotated[list[Path], typer.Argument(metavar="MODEL...", show_default=False)],
+    part: ModelPart,
     shape: Annotated[
         list[str] | None,
         typer.Option(metavar="[INPUT=]W,H,C", help="By default the size that a model states."),
@@ -28,7 +29,7 @@ def bench(
     layers: Annotated[int, typer.Option(min=0, help="How many of the slowest to list.")] = 10,
 ) -> None:
     """Time models side by side, in ncnnq and, if it is installed, in stock ncnn."""
-    options = InputOptions(shape=shape)
+    options = InputOptions(shape=shape, **vars(part))
     # A float model rarely states its size, but the record of its int8 twin does.
     saved = {name: item for path in models for name, item in saved_preprocessing(path).items()}
     runs: dict[tuple[Path, str], Callable[[], object]] = {}

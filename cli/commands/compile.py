@@ -48,10 +48,6 @@ def compile(
             show_default=False,
         ),
     ] = "",
-    outputs: Annotated[
-        str,
-        typer.Option(metavar="BLOB,...", help="End the model at these blobs.", show_default=False),
-    ] = "",
 ) -> None:
     """Compile a model to an object file and a C header, which need neither ncnn nor Python.
 
@@ -68,8 +64,7 @@ def compile(
     unsized = replace(inputs, shape=None)
     # An importer may fix the sizes that it is told, so it is told none if they vary.
     sizes_vary = len(parse_shapes(texts)) < len(texts)
-    names = [name for name in outputs.split(",") if name] or None
-    graph = (unsized if sizes_vary else inputs).import_model(model, names).graph
+    graph = (unsized if sizes_vary else inputs).import_model(model).graph
     saved = saved_preprocessing(model)
     settings = unsized.preprocessing(graph, saved)
     shapes = _shapes(graph, texts, settings)
@@ -85,7 +80,7 @@ def compile(
         re.sub(r"[-. ]", "_", output.stem),
         platform=platform,
         instruction_sets=[name for name in isa.split(",") if name],
-        outputs=names,
+        outputs=inputs.part()["outputs"] or None,
         preprocessing=pictures,
     )
     write_atomically({output: compiled.object_file, header: compiled.header.encode()})

@@ -9,11 +9,12 @@ from ...runtime.errors import DataError
 from ...runtime.layer import Shape
 from ...runtime.preprocess import Preprocessing
 from ..app import note
-from ..options.inputs import InputOptions
+from ..options.inputs import InputOptions, ModelPart
 
 
 def inspect(
     model: Annotated[Path, typer.Argument(help="A .param, .onnx or .pnnx.param; float or int8.")],
+    part: ModelPart,
     shape: Annotated[
         list[str] | None,
         typer.Option(
@@ -31,7 +32,7 @@ def inspect(
     from ...quant.record import saved_preprocessing
     from ...quant.reports.inspection import inspect_graph
 
-    inputs = InputOptions(shape=shape)
+    inputs = InputOptions(shape=shape, **vars(part))
     graph = inputs.import_model(model).graph
     settings = inputs.preprocessing(graph, saved_preprocessing(model))
     shapes = {name: size for name, item in settings.items() if (size := _fixed_shape(item))}

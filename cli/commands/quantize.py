@@ -57,10 +57,6 @@ def quantize(
             "By default they are left float only while that pays.",
         ),
     ] = None,
-    outputs: Annotated[
-        list[str] | None,
-        typer.Option(metavar="BLOB,...", help="End the model at these blobs."),
-    ] = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a report, layer by layer.")
     ] = None,
@@ -72,9 +68,7 @@ def quantize(
 
     written = [*output_files(output), *([html] if html else [])]
     check_outputs(written, model_files(model))
-    source = inputs.import_model(
-        model, [name for text in outputs or () for name in text.split(",")]
-    )
+    source = inputs.import_model(model)
     samples = inputs.open_samples(source.graph, data)
     check_outputs(written, [*samples.files, *data])
     with progress_bars() as progress:

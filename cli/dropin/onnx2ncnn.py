@@ -13,13 +13,14 @@ from ...runtime.files import check_outputs
 from ...runtime.formats import write_ncnn
 from ...runtime.formats.ncnn import check_destination
 from ..app import make_app, note
-from ..options.inputs import parse_shapes
+from ..options.inputs import ModelPart, parse_shapes
 from .arguments import check_suffixes
 from .ncnn2int8 import summary
 
 
 def onnx2ncnn(
     model: Annotated[Path, typer.Argument(help="The .onnx file.")],
+    part: ModelPart,
     out_param: Annotated[Path, typer.Argument(help="Where to write the .param.")] = Path(
         "ncnn.param"
     ),
@@ -32,25 +33,20 @@ def onnx2ncnn(
             metavar="[INPUT=]W,H,C", help="The input size, where ncnn cannot let it vary."
         ),
     ] = None,
-    outputs: Annotated[
-        list[str] | None,
-        typer.Option(metavar="NAME,...", help="End the model at these tensors."),
-    ] = None,
     fp16: Annotated[bool, typer.Option("--fp16", help="Store the weights as fp16.")] = False,
     check: Annotated[
         bool, typer.Option(help="Compare the result with the ONNX model on seeded inputs.")
     ] = True,
 ) -> None:
     """Convert an ONNX model to ncnn."""
-    from ...runtime.formats.onnx import onnx_files, read_onnx
+    from ...runtime.formats.onnx import check_rounding, onnx_files, read_onnx
 
     check_destination(out_param, out_bin)
     out_bin = out_bin or out_param.with_suffix(".bin")
     check_suffixes({"OUT_PARAM": out_param, "OUT_BIN": out_bin})
     check_outputs([out_param, out_bin], onnx_files(model))
     shapes = parse_shapes(shape)
-    names = [name.strip() for text in outputs or () for name in text.split(",")]
-    imported = read_onnx(model, shapes=shapes.get("") or shapes, outputs=names, check=check)
+    imported = read_onnx(model, shapes=shapes.get("") or shapes, check=check, **part.part())
     for line in imported.notes:
         note(line)
     graph = optimize(imported.graph, scaled=imported.scales)
@@ -58,6 +54,8 @@ def onnx2ncnn(
         plan = make_plan(graph, stored_decisions(imported.graph, graph, imported.scales))
         graph = convert(graph, plan)
         typer.echo("\n".join(summary(graph, plan)))
+        if imported.trials:
+            imported.difference = check_rounding(graph, imported.trials)
     write_ncnn(graph, out_param, out_bin, fp16=fp16)
     if imported.difference is not None:
         typer.echo(f"checked against ONNX: within {imported.difference:.1e} of each output's peak")

@@ -42,7 +42,33 @@ def _option(metavar: str, text: str) -> Any:
 
 
 @dataclass(frozen=True)
-class InputOptions:
+class ModelPart:
+    """Which part of a model is taken."""
+
+    outputs: Annotated[Texts, _option("NAME,...", "End the model at these tensors.")] = None
+    inputs: Annotated[Texts, _option("NAME,...", "Start the model at these tensors.")] = None
+    constant: Annotated[
+        Texts, _option("INPUT=VALUE", "Fix an input to a number, or to numbers between commas.")
+    ] = None
+
+    def part(self) -> dict[str, Any]:
+        """The options as keywords of `import_model`."""
+        constants = {}
+        for text in self.constant or ():
+            name, _, value = text.rpartition("=")
+            if not name:
+                raise DataError(f"a constant is given as INPUT=VALUE, not as {text!r}")
+            truth = {"true": "1", "false": "0"}.get(value.strip().lower())
+            constants[name] = _parse_numbers(f"the constant {name}", truth or value, _real)
+        outputs, inputs = (
+            [name.strip() for text in texts or () for name in text.split(",") if name.strip()]
+            for texts in (self.outputs, self.inputs)
+        )
+        return {"outputs": outputs, "inputs": inputs, "constants": constants}
+
+
+@dataclass(frozen=True)
+class InputOptions(ModelPart):
     """Each preprocessing option holds for all inputs, or as INPUT=VALUE for one."""
 
     preset: Annotated[
@@ -80,7 +106,9 @@ class InputOptions:
 
     def import_model(self, model: Path, outputs: Sequence[str] | None = None) -> Imported:
         """Open a model of any format, and echo the importer's notes."""
-        imported = import_model(model, shapes=self._onnx_shapes(model), outputs=outputs)
+        part = self.part()
+        part["outputs"] = outputs or part["outputs"]
+        imported = import_model(model, shapes=self._onnx_shapes(model), **part)
         for line in imported.notes:
             note(line)
         return imported
@@ -89,11 +117,7 @@ class InputOptions:
         """The fixed sizes among `--shape`, which a dynamic ONNX model may need to be imported."""
         if model.suffix.lower() != ".onnx":
             return None
-        fixed = {
-            name: shape
-            for name, shape in parse_shapes(self.shape).items()
-            if len(shape) > 2 and min(shape) > 0
-        }
+        fixed = {name: shape for name, shape in parse_shapes(self.shape).items() if min(shape) > 0}
         return fixed.get("") or fixed or None
 
     def requests(

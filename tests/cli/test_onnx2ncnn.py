@@ -1,3 +1,5 @@
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -97,3 +99,33 @@ def test_a_corpus_model_matches_onnxruntime_in_stock_ncnn(name):
                 shifted = run_onnxruntime(model, {source: given[None] + np.float32(0.003)})[output]
                 tolerance = 2 * np.abs(shifted - expected).max() / np.abs(expected).max()
             assert_close(in_ncnn({source: x}, output), expected[0], tolerance)
+
+
+@pytest.mark.parametrize(("front", "step"), [("Sub(x, mean)", 1.01), ("Div(x, top)", 1 / 127)])
+def test_a_stored_scale_still_meets_the_values_that_it_was_made_for(front, step):
+    body = f"""s = {front} q = QuantizeLinear(s, step, zero) d = DequantizeLinear(q, step, zero)
+        wd = DequantizeLinear(w, step, zero) y = Conv(d, wd)"""
+    weight = np.random.default_rng(0).integers(-127, 128, (8, 3, 1, 1), np.int8)
+    constants = {"mean": 128.0, "top": 255.0, "step": step, "zero": np.int8(0), "w": weight}
+    model = parse("(float[1,3,8,8] x) => (float y)", body, **constants)
+    assert run(model).exit_code == 0
+    assert load_graph("ncnn.param").producer("y").int8_scale_term
+    x = np.float32(np.random.default_rng(1).integers(1, 256, (1, 3, 8, 8)))
+    assert_close(in_ncnn({"x": x[0]}, "y"), run_onnxruntime(model, {"x": x})["y"][0], 1e-5)
+
+
+def test_the_advice_of_each_refusal_works():
+    body = """wide = Equal(rate, usual) s = Shape(x) n = Gather(s, last) r = Range(last, n, usual)
+        f = Cast<to=1>(r) total = ReduceSum(f) a = Add(x, total) b = If(wide) <
+            then_branch = a () => (float t) { t = Relu(a) },
+            else_branch = b () => (float e) { e = Tanh(a) }>
+        y = Hardmax(b)"""
+    model = parse("(float[1,N] x, int64 rate) => (float y)", body, usual=16, last=-1)
+    options = []
+    for _ in range(3):
+        advice = re.findall(r"(--[a-z]+) ([^\s.]+)", run(model, *options).output)
+        options += [f"{k}={v.replace('VALUE', '16').replace('W', '20')}" for k, v in advice]
+    assert sorted(options) == ["--constant=rate=16", "--outputs=b", "--shape=x=20"]
+    assert run(model, *options).exit_code == 0
+    x = noise((20,))
+    assert_close(in_ncnn({"x": x}, "b"), np.maximum(x - 1 + 15, 0))

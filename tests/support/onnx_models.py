@@ -59,6 +59,27 @@ def check_import(model, *shapes, tolerance=1e-4, **options):
     return graph
 
 
+def check_feeds(model, *samples, tolerance=1e-4, **options):
+    """Like `check_import`, for named inputs with a batch of one. Ids are fed as int32."""
+    graph = import_onnx(model, **options).graph
+    for sample in samples:
+        blobs = {}
+        for name in graph.input_names:
+            is_ids = any(layer.type_name == "Embed" for layer in graph.readers(name))
+            blobs[name] = sample[name][0].astype(np.int32 if is_ids else np.float32)
+        actual = run_wheel(graph, blobs)
+        expected = run_onnxruntime(model, sample)
+        assert list(actual) == list(expected)
+        for name, y in expected.items():
+            assert_close(np.squeeze(actual[name]), np.squeeze(y).astype(np.float32), tolerance)
+    return graph
+
+
+def has_expressions(graph):
+    """Whether a layer has a shape expression, which needs ncnn 20250503."""
+    return any(isinstance(value, str) for layer in graph for value in layer.params.values())
+
+
 def kinds(graph):
     """How many layers of each type follow the inputs."""
     return Counter(layer.type_name for layer in graph if layer.type_name != "Input")

@@ -202,7 +202,11 @@ def tile(x: Value, repeats: Sequence[Dim]) -> Value:
             groups = isolating(x, [axis])
             shape = resized(x.shape, {axis: x.shape[axis] * int(count)})
             place = groups.index((axis,))
-            x = emit("Tile", [arrange(x, groups)], shape, groups, axis=place, tiles=count)
+            if (len(groups), place) == (4, 1) and int(count) <= MAX_PIECES:
+                # Along this axis, the Tile of old releases gives another shape.
+                x = concat([x] * int(count), axis)
+            else:
+                x = emit("Tile", [arrange(x, groups)], shape, groups, axis=place, tiles=count)
     return x
 
 
@@ -233,6 +237,8 @@ def reduce(
             params: dict[str, Any] = {"reduce_all": 0, "keepdims": 1, "fixbug0": 1}
             params["axes"] = places or [0]
             params |= {"coeff": factor} if factor != 1 else {}
+            if not keepdims and len(groups) == 2 and len(places) == 1:
+                params["keepdims"], groups = 0, [groups[1 - places[0]]]
             x = emit("Reduction", [x], shape, groups, operation=Reduce[name.upper()], **params)
     return x if keepdims else squeeze(x, axes)
 

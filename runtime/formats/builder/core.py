@@ -17,7 +17,13 @@ from ...layers.axes import AXIS_LETTERS, MAX_BLOB_VALUES, MAX_RANK
 from ..imported import input_layer
 from .sizes import Dims, Inexpressible, Size, is_fixed
 
-_FIRST_RELEASES = {"Flip": 20250916, "RMSNorm": 20240820, "SDPA": 20260526, "RotaryEmbed": 20260526}
+_FIRST_RELEASES = {
+    "Gemm": 20240410,
+    "Flip": 20250916,
+    "RMSNorm": 20240820,
+    "SDPA": 20260526,
+    "RotaryEmbed": 20260526,
+}
 
 # fp16 holds each whole number up to this one.
 FP16_WHOLE_NUMBERS = 2048

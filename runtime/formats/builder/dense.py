@@ -7,7 +7,7 @@ import numpy as np
 from ...layer import Array
 from ...layers.matrix import NO_C
 from .axes import expand
-from .core import Axes, Operand, Value, apply
+from .core import Axes, Groups, Operand, Value, apply
 from .elementwise import ROW_C, broadcast_shapes, with_rank
 from .layout import (
     arrange,
@@ -28,28 +28,32 @@ def linear(x: Value, weight: Array, bias: Array | None = None) -> Value:
     if is_fixed(x.shape[last]) and x.shape[last] != weight.shape[1]:
         raise Inexpressible(f"it takes {weight.shape[1]} values per row, but gets {x.shape}")
     rows = other_axes(x, [last])
+    if len(rows) == 2:
+        # Rows that form an image, as in ConvNeXt: ncnn's convolution is its quickest product.
+        return pointwise(x, [(last,), rows[:1], rows[1:]], weight, bias)
     shape = resized(x.shape, {last: len(weight)})
     weights = [weight] if bias is None else [weight, bias]
-    if rows and len(rows) != 2:
-        groups: list[Axes] = [rows, (last,)]
-        sizes = {"constantN": len(weight), "constantK": weight.shape[1]}
-        form = {"transB": 1, "constantB": 1, "constantC": 1}
-        form["constant_broadcast_type_C"] = NO_C if bias is None else ROW_C
-        return emit("Gemm", [arrange(x, groups)], shape, groups, weights, (), **form, **sizes)
-    params = {
-        "num_output": len(weight),
-        "bias_term": int(bias is not None),
-        "weight_data_size": weight.size,
-    }
-    if rows:
-        # Rows that form an image, as in ConvNeXt: ncnn's convolution is its quickest product.
-        groups = [(last,), rows[:1], rows[1:]]
-        x = arrange(x, groups)
-        return emit("Convolution", [x], shape, groups, weights, (), kernel_w=1, **params)
-    groups = [(last,)]
-    # InnerProduct flattens an image itself.
-    x = x if len(x.stored) == 3 else arrange(x, groups)
-    return emit("InnerProduct", [x], shape, groups, weights, (), **params)
+    if not rows:
+        # InnerProduct flattens an image itself.
+        x = x if len(x.stored) == 3 else arrange(x, [(last,)])
+        return emit("InnerProduct", [x], shape, [(last,)], weights, (), **_sizes(weight, bias))
+    groups = [rows, (last,)]
+    form = {"transB": 1, "constantB": 1, "constantN": len(weight), "constantK": weight.shape[1]}
+    form |= {"constantC": 1, "constant_broadcast_type_C": NO_C if bias is None else ROW_C}
+    return emit("Gemm", [arrange(x, groups)], shape, groups, weights, (), **form)
+
+
+def pointwise(x: Value, groups: Groups, weight: Array, bias: Array | None) -> Value:
+    """`linear` as a 1x1 Convolution of the image that `groups` make of `x`."""
+    shape = resized(x.shape, {x.ndim - 1: len(weight)})
+    weights = [weight] if bias is None else [weight, bias]
+    params = {"kernel_w": 1, **_sizes(weight, bias)}
+    return emit("Convolution", [arrange(x, groups)], shape, groups, weights, (), **params)
+
+
+def _sizes(weight: Array, bias: Array | None) -> dict[str, int]:
+    has_bias = int(bias is not None)
+    return {"num_output": len(weight), "bias_term": has_bias, "weight_data_size": weight.size}
 
 
 def matmul(a: Operand, b: Operand) -> Value:

@@ -137,6 +137,8 @@ def where(condition: Operand, a: Operand, b: Operand) -> Value:
             gates: list[Operand] = [gate, unary("neg", gate)]
         else:
             gates = [np.where(condition, limit, -limit) for limit in (FLOAT_MAX, -FLOAT_MAX)]
+        # On x86 a quotient by 0 can be NaN, which only Clip clears.
+        a, b = (clip(x, -FLOAT_MAX / 2) if isinstance(x, Value) else x for x in (a, b))
         return binary("max", _combined("min", a, gates[0]), _combined("min", b, gates[1]))
     opposite = _combined("sub", 1, condition)
     sides = [x if isinstance(x, Value) else np.clip(x, -FLOAT_MAX, FLOAT_MAX) for x in (a, b)]

@@ -12,8 +12,24 @@ from .core import Axes, Builder, Value, ncnn_name
 from .layout import arrange
 from .masks import soften_masks
 from .multihead import fuse_multihead, fuse_sdpa
-from .portable import keep_to_three_axes, spell_out
+from .narrowing import narrow_tokens
+from .portable import (
+    gemm_as_convolution,
+    keep_to_three_axes,
+    softmax_off_channels,
+    spell_out,
+    suits_gemm,
+)
 from .rewriting import rewrite
+
+_RULES = (
+    fuse_multihead,
+    fuse_sdpa,
+    narrow_tokens,
+    spell_out,
+    keep_to_three_axes,
+    softmax_off_channels,
+)
 
 
 def output_axes(x: Value, batched: bool) -> Axes:
@@ -44,8 +60,10 @@ def finish(
     if not exact_masks:
         builder.graph = Graph(builder.graph.needed_for(builder.outputs.values()))
         soften_masks(builder.graph, set(builder.outputs.values()))
-    for rule in (fuse_multihead, fuse_sdpa, spell_out, keep_to_three_axes):
+    for rule in _RULES:
         rewrite(builder, rule)
+    if not suits_gemm(builder):
+        rewrite(builder, gemm_as_convolution)
     return _named(builder)
 
 

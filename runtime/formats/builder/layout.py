@@ -198,6 +198,12 @@ def _restore(x: Value, stored: Dims) -> Value:
         # To ncnn, 0 means unchanged and -1 whatever is left.
         sizes |= dict.fromkeys(varying, 0) | dict.fromkeys(unknown, -1)
         return _once("Reshape", x, [x.blob], stored, **sizes)
+    long = [dim for dim in stored if dim != 1]
+    if long == [dim for dim in x.stored if dim != 1]:
+        # Only axes of size 1 come or go. In front they leave the others their places.
+        x = _permute(x, _units_first(x.stored))
+        x = _restore(x, (*[1] * (len(stored) - len(long)), *long))
+        return _permute(x, tuple(np.argsort(_units_first(stored)).tolist()))
     blobs = [x.blob]
     own = {dim: dim for dim in x.stored}
     text = expression([own.get(dim, dim) for dim in reversed(stored)], blobs)
@@ -222,10 +228,18 @@ def _reorder(x: Value, target: Axes) -> Value:
     x = _restore(x, grouped_shape(x.shape, groups))
     places = [target.index(group[0]) if group else -1 for group in groups]
     moves = tuple(sorted(range(len(groups)), key=places.__getitem__))
-    order_type = axis_orders(len(groups)).index(moves)
+    return replace(_permute(x, moves), order=complete_order(target, x.ndim))
+
+
+def _permute(x: Value, moves: Axes) -> Value:
+    """`x` in a blob whose axes are these of its present one."""
+    order_type = axis_orders(len(moves)).index(moves)
     stored = tuple(x.stored[axis] for axis in moves)
-    x = _once("Permute", x, [x.blob], stored, order_type=order_type)
-    return replace(x, order=complete_order(target, x.ndim))
+    return _once("Permute", x, [x.blob], stored, order_type=order_type) if order_type else x
+
+
+def _units_first(stored: Dims) -> Axes:
+    return tuple(sorted(range(len(stored)), key=lambda axis: stored[axis] != 1))
 
 
 def _shuffle_channels(x: Value, target: Axes) -> Value | None:

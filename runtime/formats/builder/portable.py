@@ -1,20 +1,23 @@
 """Spelling out the layers that old ncnn releases lack, or run wrongly."""
 
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
 from ...layer import Layer
 from ...layers.elementwise import CELU, Shrink, Unary, UnaryOp
+from ...layers.matrix import Gemm
 from ...layers.normalization import RMSNorm
 from ...layers.reduction import Softmax
 from .axes import concat, reduce
 from .core import Axes, Builder, Value, apply
+from .dense import pointwise
 from .elementwise import binary, clip, greater, unary
 from .layout import arrange
 from .sizes import is_fixed
 
 # On a blob of four axes, old releases compute only a part of these, or nothing.
-_UP_TO_THREE_AXES = {"Threshold", "Softplus", "Mish"}
+_UP_TO_THREE_AXES = {"Threshold", "Softplus", "ELU", "SELU", "HardSigmoid", "HardSwish"}
 # erf(x) is within 3e-6 of tanh(x * (these, in rising powers of x squared)), for x up to 4.
 _ERF_SERIES = (1.12835817, 0.102932908, -4.96792679e-4, -4.15151588e-4, 3.22457895e-5)
 
@@ -58,6 +61,31 @@ def keep_to_three_axes(builder: Builder, layer: Layer) -> Value | None:
     if kept is not None:
         settings["axis"] = groups.index((kept,))
     return apply(layer.type_name, arrange(x, groups), **settings)
+
+
+def softmax_off_channels(builder: Builder, layer: Layer) -> Value | None:
+    """On phones, 20240102 is wrong along a first axis that it packs. So that is moved inwards."""
+    if not isinstance(layer, Softmax) or layer.axis:
+        return None
+    x = builder.whole(layer.inputs[0])
+    if x.ndim == 1 or (isinstance(x.shape[0], int) and x.shape[0] % 4):
+        return None
+    groups = [(1,), (0,), *((axis,) for axis in range(2, x.ndim))]
+    return apply("Softmax", arrange(x, groups), axis=1, fixbug0=1)
+
+
+def suits_gemm(builder: Builder) -> bool:
+    """Gemm is wrong on phones before 20240410. A convolutional model gains too little by it."""
+    kinds = Counter(layer.type_name for layer in builder.graph.needed_for(builder.outputs.values()))
+    convolutions = sum(count for kind, count in kinds.items() if "onvolution" in kind)
+    return builder.has("Gemm") and kinds["Gemm"] > convolutions
+
+
+def gemm_as_convolution(builder: Builder, layer: Layer) -> Value | None:
+    if not isinstance(layer, Gemm):
+        return None
+    x = builder.whole(layer.inputs[0])
+    return pointwise(x, [(1,), (), (0,)], layer.weights["B"], layer.weights.get("C"))
 
 
 def _sign(x: Value) -> Value:

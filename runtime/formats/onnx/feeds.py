@@ -150,6 +150,9 @@ def _plan_feed(source: Source, item: ValueInfoProto, given: Shape | None) -> Fee
         if node.op_type == "Conv" and node.input[1] in source.constants and len(shape) > 2:
             channels = source.constants[node.input[1]].shape[1] * attributes(node).get("group", 1)
             shape[1] = shape[1] or channels
+    if given and len(given) == 2 and len(shape) == 4 and (planes := shape[axes[0]]):
+        # A picture's width and height are enough.
+        given = (planes, *given)
     dtype = widened(np.empty(0, helper.tensor_dtype_to_np_dtype(tensor.elem_type))).dtype
     names = tuple(dim.dim_param for dim in tensor.shape.dim)
     lookups = _lookups(source, item.name) if dtype.kind in "iu" else {}

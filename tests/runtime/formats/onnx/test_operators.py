@@ -247,3 +247,38 @@ def test_outputs_lose_only_the_batch_axis():
     body = "a = Relu(x) b = GlobalMaxPool(x) c = Transpose<perm=[3,0,1,2]>(x)"
     results = run_wheel(check_import(parse(signature, body)), {"x": noise((4, 1, 3))})
     assert [y.shape for y in results.values()] == [(4, 1, 3), (4, 1, 1), (3, 4, 1)]
+
+
+@pytest.mark.parametrize("kind", ["MaxPool", "AveragePool"])
+def test_dilated_pooling(kind):
+    body = f"y = {kind}<kernel_shape=[3,2], dilations=[2,3], strides=[2,1], pads=[2,1,0,1]>(x)"
+    check_import(parse(IMAGE, body, 19))
+    check_import(parse(ANY_IMAGE, body.replace("2,1,0,1", "0,0,0,0"), 19), *SIZES)
+
+
+@pytest.mark.parametrize(("kind", "gates"), [("LSTM", 4), ("GRU", 3), ("RNN", 1)])
+@pytest.mark.parametrize("rows", ["33", "N"])
+def test_a_few_steps_over_many_rows(kind, gates, rows):
+    options = 'hidden_size=4, direction="bidirectional"' + ", linear_before_reset=1" * (gates == 3)
+    body = f"t = Squeeze(x, first) y, h = {kind}<{options}>(t, w, r, b)"
+    weights = {"w": (2, gates * 4, 6), "r": (2, gates * 4, 4), "b": (2, gates * 8)}
+    model = parse(f"(float[1,2,{rows},6] x) => (float y, float h)", body, first=[0], **weights)
+    check_import(model, (1, 2, 33, 6))
+
+
+@pytest.mark.parametrize("outputs", ["float h, float c", "float c", "float y, float c"])
+def test_the_unused_results_of_an_lstm_are_no_outputs(outputs):
+    body = "t = Transpose<perm=[1,0,2]>(x) y, h, c = LSTM<hidden_size=4>(t, w, r)"
+    model = parse(f"(float[1,T,6] x) => ({outputs})", body, w=(1, 16, 6), r=(1, 16, 4))
+    check_import(model, (1, 1, 6), (1, 5, 6))
+
+
+@pytest.mark.parametrize("batch", ["N", "?"])
+def test_a_recurrent_state_loses_its_batch_axis_as_the_next_one_does(batch):
+    signature = f"(float[{batch},6] x, float[2,{batch},4] state) => (float next)"
+    body = """t = Unsqueeze(x, first) h, c = Split(state)
+        y, h2, c2 = LSTM<hidden_size=4>(t, w, r, "", "", h, c) next = Concat<axis=0>(h2, c2)"""
+    model = parse(signature, body, first=[0], w=(1, 16, 6), r=(1, 16, 4))
+    x, state = noise((1, 6)), noise((2, 1, 4))
+    actual = run_wheel(import_onnx(model).graph, {"x": x[0], "state": state[:, 0]})["next"]
+    assert_close(actual, run_onnxruntime(model, {"x": x, "state": state})["next"][:, 0])
