@@ -13,6 +13,7 @@ import multiprocessing
 import re
 import subprocess
 import tempfile
+from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -83,7 +84,7 @@ class Stock:
     def run(self) -> None:
         with self.net.create_extractor() as extractor:
             for name, array in self.case.inputs.items():
-                extractor.input(name, ncnn.Mat(array))
+                extractor.input(name, ncnn.Mat(array).clone())
             for name in self.case.output_shapes:
                 extractor.extract(name)
 
@@ -107,9 +108,9 @@ def size(args: argparse.Namespace, folder: Path) -> None:
         files = case.param.with_suffix(".bin"), case.library.with_suffix(".o")
         cells = [f"{path.stat().st_size / 1e6:.2f}" for path in files]
         for engine in (Stock, Compiled):
-            with multiprocessing.get_context("spawn").Pool(1) as fresh:
+            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 try:
-                    cells.append(f"{fresh.apply(peak_megabytes, (engine, case)):.1f}")
+                    cells.append(f"{fresh.submit(peak_megabytes, engine, case).result():.1f}")
                 except ModelError as error:
                     cells.append(str(error))
         print_row(name, *cells)
