@@ -9,10 +9,13 @@ NCNNQ_TARGET=avx2 holds the object and `Net` to AVX2; stock ncnn takes the best 
 import argparse
 import ctypes
 import functools
+import math
 import multiprocessing
 import re
 import subprocess
 import tempfile
+import time
+from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
@@ -101,18 +104,32 @@ def peak_megabytes(engine: type[Compiled | Stock], case: Case) -> float:
     return (status("VmHWM") - before) * 1024 / 1e6
 
 
+def load_seconds(engine: type[Compiled | Stock], case: Case) -> float:
+    # Like ncnn's library, an app's object is there before the model is loaded.
+    ctypes.CDLL(str(case.library))
+    started = time.perf_counter()
+    loaded = engine(case)
+    seconds = time.perf_counter() - started
+    del loaded
+    return seconds
+
+
+def in_new_process(measure: Callable[..., float], *arguments: object) -> float:
+    """As when an app starts: no memory is warm from an earlier load."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
+        try:
+            return process.submit(measure, *arguments).result()
+        except ModelError:
+            return math.nan
+
+
 def size(args: argparse.Namespace, folder: Path) -> None:
     print_head("MB", ".bin", "object", "peak in ncnn", "peak of the object")
     for name in args.models:
         case = build(args.folder / f"{name}.param", folder, [])
         files = case.param.with_suffix(".bin"), case.library.with_suffix(".o")
         cells = [f"{path.stat().st_size / 1e6:.2f}" for path in files]
-        for engine in (Stock, Compiled):
-            with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
-                try:
-                    cells.append(f"{fresh.submit(peak_megabytes, engine, case).result():.1f}")
-                except ModelError as error:
-                    cells.append(str(error))
+        cells += [f"{in_new_process(peak_megabytes, x, case):.1f}" for x in (Stock, Compiled)]
         print_row(name, *cells)
 
 
@@ -128,15 +145,15 @@ def speed(args: argparse.Namespace, folder: Path) -> None:
             (functools.partial(rival.run, case.inputs), Compiled(case, threads).run)
             for rival, threads in zip(rivals, (1, 1, 2), strict=True)
         ]
-        pairs.append((functools.partial(Stock, case), functools.partial(Compiled, case)))
-        times = []
-        for theirs, ours in pairs:
-            try:
-                times.append(interleaved_medians({0: theirs, 1: ours}, args.seconds))
-            except ModelError:
-                times.append({0: np.nan, 1: np.nan})
-        ratios.append([pair[0] / pair[1] for pair in times])
-        print_row(name, *(versus(*pair.values()) for pair in times))
+        times = [
+            [*interleaved_medians(dict(enumerate(pair)), args.seconds).values()] for pair in pairs
+        ]
+        loads = [
+            [in_new_process(load_seconds, x, case) for x in (Stock, Compiled)] for _ in range(3)
+        ]
+        times.append(np.median(loads, axis=0))
+        ratios.append([theirs / ours for theirs, ours in times])
+        print_row(name, *(versus(*pair) for pair in times))
     print_summary(column[~np.isnan(column)] for column in np.transpose(ratios))
 
 

@@ -1,5 +1,7 @@
 """Code that asks the CPU or the system which instruction sets can be used."""
 
+import functools
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..kernels.ir import BOOL, I32, I64, Value, Variable
@@ -28,8 +30,8 @@ class _Arm(NamedTuple):
     apple_name: str
 
 
-# By LLVM's names.
-PROBES: dict[str, _X86 | _Arm] = {
+# By LLVM's names. Every AArch64 CPU has neon.
+X86_PROBES = {
     "fma": _X86(1, 0, _ECX, 12, _YMM),
     "f16c": _X86(1, 0, _ECX, 29, _YMM),
     "avx2": _X86(7, 0, _EBX, 5, _YMM),
@@ -40,6 +42,8 @@ PROBES: dict[str, _X86 | _Arm] = {
     "avx512vl": _X86(7, 0, _EBX, 31, _ZMM),
     "avx512vnni": _X86(7, 0, _ECX, 11, _ZMM),
     "avxvnni": _X86(7, 1, _EAX, 4, _YMM),
+}
+ARM_PROBES = {
     "fullfp16": _Arm(_AT_HWCAP, 10, "hw.optional.arm.FEAT_FP16"),
     "dotprod": _Arm(_AT_HWCAP, 20, "hw.optional.arm.FEAT_DotProd"),
     "i8mm": _Arm(_AT_HWCAP2, 13, "hw.optional.arm.FEAT_I8MM"),
@@ -61,45 +65,47 @@ _CPUID = {
 }
 
 
-def has_features(module: Module, code: Function, features: tuple[str, ...]) -> Value:
-    result = code.constant(1, BOOL)
-    for feature in features:
-        if feature in module.platform.baseline.features:
-            continue
-        probe = PROBES[feature]
-        if isinstance(probe, _X86):
-            result &= _ask_x86(module, code, probe)
-        elif module.platform.system == "apple":
-            result &= _ask_apple(module, code, probe.apple_name)
+def find_features(module: Module, code: Function, features: Iterable[str]) -> dict[str, Value]:
+    """Whether each can be used."""
+    found = dict.fromkeys(module.platform.baseline.features, code.constant(1, BOOL))
+    unknown = [name for name in features if name not in found]
+    if module.platform.family == "x86":
+        return found | _ask_x86(module, code, unknown)
+    for name in unknown:
+        entry, bit, apple_name = ARM_PROBES[name]
+        if module.platform.system == "apple":
+            found[name] = _ask_apple(module, code, apple_name)
         else:
-            bits = code.call("getauxval", [code.constant(probe.entry)], I64, 0)
-            result &= (bits & 1 << probe.bit).differs(0)
-    return result
+            bits = code.call("getauxval", [code.constant(entry)], I64, 0)
+            found[name] = (bits & 1 << bit).differs(0)
+    return found
 
 
-def _cpuid(module: Module, code: Function, leaf: int, subleaf: int, register: int) -> Value:
+def _ask_x86(module: Module, code: Function, features: Iterable[str]) -> dict[str, Value]:
     machine_code = bytes.fromhex("".join(_CPUID.values()))
     items = ", ".join(f"i8 {byte}" for byte in machine_code)
     module.add_text(
         "define internal x86_64_sysvcc void @ncnnq.cpuid(ptr) naked noinline nounwind "
         f"prologue [{len(machine_code)} x i8] [{items}] {{ unreachable }}"
     )
-    registers = code.stack_bytes(16)
-    registers.store(code.vector([code.constant(n, I32) for n in (leaf, 0, subleaf, 0)]))
-    code.emit(f"call x86_64_sysvcc void @ncnnq.cpuid({registers})")
-    return (registers + 4 * register).load(I32)
 
+    # Each leaf is read once, as the instruction is slow in a virtual machine.
+    @functools.cache
+    def cpuid(leaf: int, subleaf: int) -> Value:
+        registers = code.stack_bytes(16)
+        registers.store(code.vector([code.constant(n, I32) for n in (leaf, 0, subleaf, 0)]))
+        code.emit(f"call x86_64_sysvcc void @ncnnq.cpuid({registers})")
+        return registers.load(I32, 4)
 
-def _ask_x86(module: Module, code: Function, probe: _X86) -> Value:
-    answer = Variable(code.constant(0))
-    has_leaf = _cpuid(module, code, 0, 0, _EAX) >= probe.leaf
-    has_xgetbv = (_cpuid(module, code, 1, 0, _ECX) & 1 << _OSXSAVE_BIT).differs(0)
-    with code.when(has_leaf & has_xgetbv):
-        saved = code.call("llvm.x86.xgetbv", [code.constant(0, I32)], I64, 0)
-        bits = _cpuid(module, code, probe.leaf, probe.subleaf, probe.register)
-        is_usable = (saved & probe.saved_registers).equals(probe.saved_registers)
-        answer.set((is_usable & (bits >> probe.bit & 1).differs(0)).to(I64))
-    return answer.get().differs(0)
+    saved = Variable(code.constant(0))
+    with code.when((cpuid(1, 0).lane(_ECX) & 1 << _OSXSAVE_BIT).differs(0)):
+        saved.set(code.call("llvm.x86.xgetbv", [code.constant(0, I32)], I64, 0))
+    found = {}
+    for name in features:
+        leaf, subleaf, register, bit, needed = X86_PROBES[name]
+        is_usable = (cpuid(0, 0).lane(_EAX) >= leaf) & (saved.get() & needed).equals(needed)
+        found[name] = is_usable & (cpuid(leaf, subleaf).lane(register) >> bit & 1).differs(0)
+    return found
 
 
 def _ask_apple(module: Module, code: Function, name: str) -> Value:

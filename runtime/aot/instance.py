@@ -8,7 +8,7 @@ from ..compiler.job import ARENA_SLOT, FIRST_SLOT
 from ..kernels import runner
 from ..kernels.ir import CACHE_LINE, I8, I32, I64, PTR, Value, Variable
 from ..kernels.target import Target
-from .cpu import has_features
+from .cpu import find_features
 from .image import Base, Variant
 from .module import Function, Module
 from .system import OPAQUE_BYTES, Posix, threads_of
@@ -164,9 +164,13 @@ def _allocate(code: Function, size: Value) -> tuple[Value, Value]:
 def _add_create(module: Module, interface: Interface, targets: Sequence[Target]) -> None:
     with module.function(f"{interface.prefix}_create", PTR, I32) as code:
         threads = code.parameters[0].to(I64).max(1).min(MOST_THREADS)
-        best = code.constant(-1)
+        features = sorted({name for target in targets for name in target.features})
+        found, best = find_features(module, code, features), code.constant(-1)
         for index, target in reversed(list(enumerate(targets))):
-            best = has_features(module, code, target.features).select(best.like(index), best)
+            choice = best.like(index)
+            for name in target.features:
+                choice = found[name].select(choice, best)
+            best = choice
         code.give_if(best < 0, code.null())
         variant = code.symbol("ncnnq.variants") + best * (8 * len(Variant._fields))
         sizes = {name: variant.word(n) for n, name in enumerate(Variant._fields)}

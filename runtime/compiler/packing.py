@@ -25,7 +25,7 @@ class Packing(Loadable):
         packed[block, step, lane, k] = weight[channels[block, lane]].flat[depth[step, k]]
 
     A depth of -1 stands for a zero. With a `sum_factor`, each block starts with an int32 for each
-    lane: that multiple of the sum of the lane's integer weights.
+    lane: that multiple of the sum of all of its channel's integer weights.
 
     With a `transform` of (points, taps), a depth is the first of that many adjacent weights, and
     a block is one such panel for each point.

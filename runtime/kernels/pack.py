@@ -11,16 +11,27 @@ _KIND: dict[NumberType, str] = {"int8": I8, "int16": I16, "float16": I16, "float
 ITEM_BYTES: dict[NumberType, int] = {"int8": 1, "int16": 2, "float16": 2, "float32": 4}
 
 
-def load_float(address: Value, stored: NumberType, width: int = 0) -> Value:
-    """Numbers of any of the types, as the equal float32."""
-    value = address.load(_KIND[stored], width or 1)
+def load_float(address: Value, stored: NumberType, width: int) -> Value:
+    """A vector of any of the types, as the equal float32."""
+    value = address.load(_KIND[stored], width)
     if stored == "float16":
         bits = value.to(I32)
         size = bits & 0x7FFF
         normal = (size << 13) + (size < 0x7C00).select(bits.like(112 << 23), 224 << 23)
         small = (size.to(FLOAT) * 2.0**-24).view(I32)
         value = ((size < 0x400).select(small, normal) | bits & -(2**31)).view(FLOAT)
-    return value.to(FLOAT) if width else value.lane(0).to(FLOAT)
+    return value.to(FLOAT)
+
+
+def _sum_of_bytes(start: Value, count: Value, width: int) -> Value:
+    code, whole = start.code, count & -width
+    sums = Variable(code.constant(0, I32, width))
+    with code.when(whole > 0), code.loop(0, whole, width) as at:
+        sums.set(sums.get() + (start + at).load(I8, width).to(I32))
+    total = Variable(code.call(f"llvm.vector.reduce.add.v{width}i32", [sums.get()], I32, 0))
+    with code.when(whole < count), code.loop(whole, count) as at:
+        total.set(total.get() + (start + at).load(I8).to(I32))
+    return total.get()
 
 
 class Pack(NamedTuple):
@@ -41,9 +52,13 @@ class Pack(NamedTuple):
         item_bytes, cell_bytes = ITEM_BYTES[self.stored], self.cell * ITEM_BYTES[self.packed]
         is_integer = self.stored == "int8" and self.packed in ("int8", "int16")
 
-        def weight(address: Value, is_there: Value, as_float: bool) -> Value:
-            value = load_float(address, self.stored) if as_float else address.load(I8).to(I32)
-            return is_there.select(value, 0)
+        def load(address: Value, width: int) -> Value:
+            if is_integer and not self.taps:
+                return address.load(I8, width)
+            return load_float(address, self.stored, width)
+
+        def load_or_zero(address: Value, is_there: Value) -> Value:
+            return is_there.select(load(address, 1), 0)
 
         def store(address: Value, values: Value) -> None:
             if self.packed == "float16":
@@ -54,14 +69,15 @@ class Pack(NamedTuple):
                 address.store(whole.to(_KIND[self.packed]))
 
         def copy(row: Value, places: list[tuple[Value, Value]]) -> None:
-            with code.loop(0, lanes) as lane:
-                start = filter_of(lane)
-                cell = [weight(start + at, there, not is_integer) for at, there in places]
-                for n, value in enumerate(cell):
-                    store(row + (lane * cell_bytes + n * ITEM_BYTES[self.packed]), value.splat(1))
-                if self.has_sums and is_integer:
-                    total = panel + lane * 4
-                    total.store(total.load(I32) + sum(cell[1:], cell[0]) * sum_factor.to(I32))
+            first, is_run = places[0]
+            for n, (at, _) in enumerate(places[1:], 1):
+                is_run &= at.equals(first + n * item_bytes)
+            with code.when(is_run), code.loop(0, lanes) as lane:
+                store(row + lane * cell_bytes, load(filter_of(lane) + first, self.cell))
+            with code.when(is_run.equals(0)), code.loop(0, lanes) as lane:
+                start, cell = filter_of(lane), row + lane * cell_bytes
+                for n, (at, there) in enumerate(places):
+                    store(cell + n * ITEM_BYTES[self.packed], load_or_zero(start + at, there))
 
         def transform(row: Value, places: list[tuple[Value, Value]]) -> None:
             """A vector at a time. float32 holds the integer form exactly."""
@@ -72,7 +88,7 @@ class Pack(NamedTuple):
                     start = filter_of(first + lane)
                     for n, (at, there) in enumerate(places):
                         for tap in range(self.taps):
-                            value = weight(start + at + tap * item_bytes, there, True)
+                            value = load_or_zero(start + at + tap * item_bytes, there)
                             (gathered + lane * (4 * self.cell) + 4 * (tap * width + n)).store(value)
                 taps = [(gathered + 4 * n * width).load(FLOAT, width) for n in range(self.taps)]
                 with code.loop(0, points) as point:
@@ -91,6 +107,10 @@ class Pack(NamedTuple):
             if self.has_sums:
                 with code.loop(0, points) as point, code.loop(0, lanes) as lane:
                     (panel + (point * point_bytes + lane * 4)).store(code.constant(0, I32))
+                if is_integer:
+                    with code.when(sum_factor.differs(0)), code.loop(0, lanes) as lane:
+                        total = _sum_of_bytes(filter_of(lane), filter_bytes, 2 * target.lanes)
+                        (panel + lane * 4).store(total * sum_factor.to(I32))
             row = Variable(panel + lanes * 4 if self.has_sums else panel)
             with code.loop(0, steps) as step:
                 entry = depth + step * (4 * self.cell)

@@ -2,6 +2,7 @@
 
 import ctypes
 import functools
+import os
 import shutil
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
@@ -13,7 +14,7 @@ from ncnnq.quant import calibrate
 from ncnnq.quant.convert import convert
 from ncnnq.runtime import DataError, ModelError, Net, load_graph, write_ncnn
 from ncnnq.runtime.aot import PLATFORMS, compile_model
-from ncnnq.runtime.aot.cpu import PROBES
+from ncnnq.runtime.aot.cpu import ARM_PROBES, X86_PROBES
 from ncnnq.runtime.kernels.target import current_target, host_targets
 from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise
@@ -28,7 +29,7 @@ from support.linking import (
     run_program,
     save,
 )
-from support.pipeline import conv, sqnr
+from support.pipeline import conv
 
 INPUTS = [{"x": noise((3, 24, 28))}, {"x": noise((3, 9, 7))}]
 SHAPES = [{"x": each["x"].shape} for each in INPUTS]
@@ -58,6 +59,12 @@ def compiled(platform=None):
     return compile_model(int8_model(), SHAPES, platform=platform)
 
 
+def check_near_net(outputs):
+    """Another instruction set may round a float otherwise, and so move a few int8 values by one."""
+    expected = end_to_end(Net(int8_model()), INPUTS)
+    assert np.linalg.norm(outputs - expected) < 1e-3 * np.linalg.norm(expected)
+
+
 def test_it_takes_the_best_instruction_set_and_equals_net(tmp_path):
     link_program(compiled(), tmp_path)
     for threads in (1, 3):
@@ -71,7 +78,7 @@ def test_valgrind_finds_nothing(tmp_path):
     link_program(compiled(), tmp_path)
     options = "-q", "--error-exitcode=9", "--leak-check=full", "--errors-for-leak-kinds=all"
     _, outputs = run_program(tmp_path, INPUTS, ["valgrind", "--fair-sched=try", *options])
-    assert sqnr(outputs, end_to_end(Net(int8_model()), INPUTS)) > 60
+    check_near_net(outputs)
 
 
 @pytest.mark.parametrize(
@@ -82,7 +89,13 @@ def test_each_arm_cpu_gets_its_instruction_set(tmp_path, cpu, expected):
     link_program(compiled("linux-arm64"), tmp_path, "linux-arm64")
     name, outputs = run_program(tmp_path, INPUTS, ["qemu-aarch64", "-cpu", cpu])
     assert name == expected
-    assert sqnr(outputs, end_to_end(Net(int8_model()), INPUTS)) > 60
+    check_near_net(outputs)
+
+
+@pytest.mark.skipif("WINEPREFIX" not in os.environ, reason="set WINEPREFIX to run it under Wine")
+def test_windows(tmp_path):
+    link_program(compiled("windows-x86_64"), tmp_path, "windows-x86_64")
+    check_near_net(run_program(tmp_path, INPUTS, ["wine"])[1])
 
 
 def test_an_old_x86_cpu_runs_it_or_is_refused(tmp_path):
@@ -93,7 +106,7 @@ def test_an_old_x86_cpu_runs_it_or_is_refused(tmp_path):
     link_program(compiled(), tmp_path)
     name, outputs = run_program(tmp_path, INPUTS, old)
     assert name == "portable"
-    assert sqnr(outputs, end_to_end(Net(int8_model()), INPUTS)) > 60
+    check_near_net(outputs)
     link_program(compile_model(int8_model(), SHAPES, instruction_sets=["avx2"]), tmp_path)
     with pytest.raises(subprocess.CalledProcessError, match="exit status 2"):
         run_program(tmp_path, INPUTS, old)
@@ -102,7 +115,7 @@ def test_an_old_x86_cpu_runs_it_or_is_refused(tmp_path):
 @pytest.mark.parametrize("platform", PLATFORMS.values(), ids=PLATFORMS)
 def test_each_platform_exports_only_its_prefix(tmp_path, platform):
     features = {name for target in platform.targets() for name in target.features}
-    assert features <= {*PROBES, *platform.baseline.features}
+    assert features <= {*ARM_PROBES, *X86_PROBES, *platform.baseline.features}
     require("llvm-nm")
     graph = graph_of(layer("Sigmoid", ["x"], "y"))
     save(compile_model(graph, SHAPES[:1], "own", platform=platform.name), tmp_path)
