@@ -40,10 +40,11 @@ class Operand(NamedTuple):
 
 def product(a: Operand, b: Operand) -> Array:
     """`a @ b` in float32. Scales must be constant along the axis that is summed."""
-    sums = matmul(a.values, b.values)
     if a.scales is None or b.scales is None:
-        return sums
-    return sums.astype(np.float32) * (1.0 / (a.scales * b.scales))
+        return matmul(a.values, b.values)
+    # What is known before the product can be fused onto it.
+    steps = 1.0 / (a.scales * b.scales)
+    return matmul(a.values, b.values).astype(np.float32) * steps
 
 
 class Matrix(NamedTuple):
