@@ -12,7 +12,6 @@ from .constants import derived
 from .layout import broadcast_shapes, dense
 from .nodes import Convolution, Geometry, Pool, Product, Untraceable, View
 from .operations import constant, copy, pad, reshape, transpose, whole
-from .sizes import settled
 
 CHANNELS_LAST, CHANNELS_FIRST = (1, 2, 0), (2, 0, 1)
 _POINTWISE = Geometry((1, 1), (1, 1), (1, 1))
@@ -134,7 +133,8 @@ def _stacked(view: View, batch: Shape, matrix: Shape) -> View:
 def _times_blob(left: View, right: View) -> View:
     step = DEPTH["float" if left.scale is None else "words"]
     batch, depth, columns = right.layout.shape
-    if extra := settled(-depth % step):
+    # ARM takes two such steps at a time.
+    if extra := -depth % DEPTH["float" if left.scale is None else "bytes"]:
         left = pad(left, [(0, 0), (0, 0), (0, extra)], 0.0)
         right = pad(right, [(0, 0), (0, extra), (0, 0)], 0.0)
     cells = transpose(reshape(right, (batch, (depth + extra) // step, step, columns)), (0, 1, 3, 2))

@@ -158,24 +158,30 @@ def _convolution_step(node: Convolution, work: Work, read: Read, target: Target)
 
 
 def _product_step(node: Product, work: Work, read: Read, target: Target) -> Step:
-    dot: Dot = "words" if node.holds_sums else "float"
-    left, right = (read(x, Format("s16", x.scale) if x.scale else FLOATS) for x in node.views)
-    batch, steps, count, _ = right.layout.shape
+    dot: Dot = "float" if not node.holds_sums else "bytes" if target.family == "arm" else "words"
+    encoding: Encoding = "s8" if dot == "bytes" else "s16"
+    left, right = (read(x, Format(encoding, x.scale) if x.scale else FLOATS) for x in node.views)
+    batch, steps, count, cell = right.layout.shape
+    cell_bytes = cell * right.format.item_bytes
     if is_free(count):
-        columns = Columns(count, 2, vector_width(count, target.lanes))
+        columns = Columns(
+            count, 2, vector_width(count, 8 if target.family == "arm" else target.lanes)
+        )
     else:
         columns = _columns(count, dot, target)
-    table = _product_blocks(batch, left.strides[0], right.strides[0], *columns)
+    table = _product_blocks(batch, left.strides[0], right.strides[0], cell_bytes, *columns)
     blocks = _Blocks(table, batch * columns.blocks)
-    walk = _Walk(0, left.strides[1], 1, steps * STEP_BYTES, right.strides[1])
+    walk = _Walk(0, left.strides[1], 1, steps * cell_bytes, right.strides[1])
     return _gemm_step(node, work, dot, columns, (left, right), [0], blocks, walk, target)
 
 
 @per_size
-def _product_blocks(batch: int, left_stride: int, right_stride: int, *shape: int) -> Array:
+def _product_blocks(
+    batch: int, left_stride: int, right_stride: int, cell_bytes: int, *shape: int
+) -> Array:
     columns = Columns(*shape)
     firsts = np.array(columns.firsts(), np.int64)
-    offsets = np.column_stack([np.zeros_like(firsts[:, 0]), firsts[:, 0] * STEP_BYTES, firsts])
+    offsets = np.column_stack([np.zeros_like(firsts[:, 0]), firsts[:, 0] * cell_bytes, firsts])
     per_group = [left_stride, right_stride, *[columns.channels] * columns.vectors]
     return offsets + np.arange(batch)[:, None, None] * per_group
 

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .dots import CELL_BYTES, Dot, accumulate, steps_per_load, sum_kind
-from .ir import FLOAT, I32, I64, Code, Value, Variable
+from .ir import FLOAT, I16, I32, I64, Code, Value, Variable, zipped
 from .program import Epilogue, Program, Tile
 from .target import Target
 
@@ -53,6 +53,7 @@ class Sums:
         vector_bytes = target.lanes * STEP_BYTES
         self.columns = columns or [n * vector_bytes for n in range(len(initial))]
         self.weight_row = weight_row or len(initial) * vector_bytes
+        self.rows_per_step = 2 if columns and dot == "bytes" else 1
 
     def add_run(
         self,
@@ -93,8 +94,7 @@ class Sums:
             return inputs[row].load(kind).splat(lanes)
 
         for step in range(count):
-            weights = (self.weights.get() + column for column in self.columns)
-            vectors = (address.load(kind, lanes) for address in weights)
+            vectors = (self._load_weights(column) for column in self.columns)
             xs = (operand(row, step) for row in range(len(self.cells)))
             # One side waits in registers, while the other is loaded as it is needed.
             if loaded:
@@ -106,7 +106,14 @@ class Sums:
             for (row, x), (column, vector) in pairs:
                 cell = self.cells[row][column]
                 cell.set(accumulate(self.dot, self.target, cell.get(), x, vector))
-            self.weights.set(self.weights.get() + self.weight_row)
+            self.weights.set(self.weights.get() + self.weight_row * self.rows_per_step)
+
+    def _load_weights(self, column: Value | int) -> Value:
+        address, lanes = self.weights.get() + column, self.target.lanes
+        if self.rows_per_step == 1:
+            return address.load(sum_kind(self.dot), lanes)
+        pairs = [row.load(I16, lanes) for row in (address, address + self.weight_row)]
+        return zipped(*pairs).view(I32)
 
     def values(self) -> list[list[Value]]:
         rows = [[cell.get() for cell in row] for row in self.cells]
@@ -181,7 +188,7 @@ class Gemm(NamedTuple):
     A vector may be several registers wide. The block table has, for each block, its offset in the
     input (for groups), its offset in the weights, and the first channel of each vector. Packed
     weights start with a row of initial sums and are read straight through. Others are a matrix of
-    32-bit cells, a row for each step.
+    cells, each a float or two integers. A step takes one row of it, or with "bytes" two.
     """
 
     dot: Dot
@@ -212,8 +219,9 @@ class Gemm(NamedTuple):
         def start_sums(panel: Value, channels: list[Value]) -> Sums:
             initial = [code.constant(0, kind, target.lanes)] * registers
             if not self.packed:
+                cell_bytes = 2 if self.dot == "bytes" else STEP_BYTES
                 columns = [
-                    (channel - channels[0]) * STEP_BYTES + n * register_bytes
+                    (channel - channels[0] + n * target.lanes) * cell_bytes
                     for channel in channels
                     for n in range(per_vector)
                 ]

@@ -391,6 +391,11 @@ def split(vector: Value, width: int) -> list[Value]:
     ]
 
 
+def zipped(first: Value, second: Value) -> Value:
+    """Their lanes in turn, as one vector."""
+    return first.shuffle((n // 2 + n % 2 * first.width for n in range(2 * first.width)), second)
+
+
 def interleave(vectors: Sequence[Value]) -> list[Value]:
     """Lane 0 of each vector, then lane 1 of each and so on, in vectors of the same width."""
     count, width = len(vectors), vectors[0].width

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Literal, NamedTuple
 
 from .dots import accumulate, accumulate_singly
-from .ir import BYTES, FLOAT, I16, I32, Code, Value, Variable, join, split
+from .ir import BYTES, FLOAT, I16, I32, Code, Value, Variable, join, split, zipped
 from .program import KIND, Encoding, Epilogue, Program, Tile
 from .target import Target
 
@@ -101,10 +101,6 @@ class Window(NamedTuple):
 def _cells(rows: Sequence[Value]) -> Value:
     """Lanes that have a byte of each row. Where there are under four, some come twice."""
     upper, lower = (
-        _zipped(pair[0], pair[-1]).view(I16) for pair in (rows[:2], rows[2:] or rows[:2])
+        zipped(pair[0], pair[-1]).view(I16) for pair in (rows[:2], rows[2:] or rows[:2])
     )
-    return _zipped(upper, lower).view(I32)
-
-
-def _zipped(first: Value, second: Value) -> Value:
-    return first.shuffle((n // 2 + n % 2 * first.width for n in range(2 * first.width)), second)
+    return zipped(upper, lower).view(I32)
