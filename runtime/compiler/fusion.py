@@ -48,11 +48,18 @@ def fuse(nodes: list[Node]) -> list[Group]:
 
     users: dict[Node, list[tuple[Node, bool]]] = {node: [] for node in nodes}
     for node in nodes:
-        operands = [(view.node, view.is_whole) for view in node.views]
-        for operand, whole in operands:
-            users[operand].append((node, whole))
-        # Where possible a Map joins the kernel that makes its last operand...
-        if isinstance(node, Map):
+        for view in node.views:
+            users[view.node].append((node, view.is_whole))
+
+    def only_feeds_reduction(node: Map) -> bool:
+        """Such as the sizes whose peak is wanted. In the reduction they need not be stored."""
+        kinds = [(type(user), whole) for user, whole in users[node]]
+        return node.function in ("absolute", "square") and kinds == [(Reduction, True)]
+
+    # Where possible a Map joins the kernel that makes its last operand...
+    for node in nodes:
+        if isinstance(node, Map) and not only_feeds_reduction(node):
+            operands = [(view.node, view.is_whole) for view in node.views]
             group = group_of.get(max((operand for operand, _ in operands), key=position))
             if group and isinstance(group.head, Anchor):
                 join(node, group, operands)

@@ -60,6 +60,18 @@ class Reduce(NamedTuple):
         results = Epilogue(code, self.result_program, 1 if self.reduces_inner else self.width)
         combine, identity = _COMBINE[self.combine]
 
+        def along_inner(run: Callable[..., Value], total: Variable) -> None:
+            rest = size & (self.width - 1)
+            with code.loop(0, size - rest, self.width) as start:
+                total.set(combine(total.get(), run(start)))
+            with code.when(rest > 0):
+                # The last vector overlaps the one before, and nothing may count twice.
+                lanes = code.vector(
+                    [code.constant(self.width - n, FLOAT) for n in range(self.width)]
+                )
+                is_new = lanes <= rest.to(FLOAT).splat(self.width)
+                total.set(combine(total.get(), is_new.select(run(size - self.width), identity)))
+
         with code.loop(code.begin, code.end) as unit:
             *kept, part = unravel(unit, unit_counts)
             index = (part * self.width).min(size - self.width)
@@ -68,15 +80,9 @@ class Reduce(NamedTuple):
                 reduced = [loops.enter_context(code.loop(0, count)) for count in reduced_sizes]
                 run = values.at([*kept, *reduced])
                 if self.reduces_inner:
-                    start = loops.enter_context(code.loop(0, size, self.width))
-                    moved = start.min(size - self.width)
-                    # The last vector overlaps the one before, and nothing may count twice.
-                    lanes = code.vector([code.constant(n, FLOAT) for n in range(self.width)])
-                    is_new = lanes >= (start - moved).to(FLOAT).splat(self.width)
-                    value = is_new.select(run(moved), identity)
+                    along_inner(run, total)
                 else:
-                    value = run(index)
-                total.set(combine(total.get(), value))
+                    total.set(combine(total.get(), run(index)))
             result = total.get()
             while self.reduces_inner and result.width > 1:
                 half = result.width // 2
