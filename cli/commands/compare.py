@@ -1,13 +1,15 @@
 """`ncnnq compare`."""
 
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from ...runtime.errors import DataError
+from ...runtime.errors import DataError, ModelError, NcnnqError
 from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import load_graph
+from ...runtime.graph import Graph
 from ..app import note, progress_bars
 from ..options.inputs import DataOption, InputOptions, parse_number
 from ..options.scheduling import SchedulerOption
@@ -56,8 +58,8 @@ def compare(
     from ...quant.comparison.pair import LoadedModel, Pair
 
     limits = dict(map(_parse_limit, fail_under or ()))
-    original = LoadedModel(inputs.import_model(float_model).graph, float_model)
     quantized = LoadedModel(load_graph(int8_model), int8_model)
+    original = LoadedModel(_import_like(quantized.graph, float_model, inputs), float_model)
     saved = driver.saved_for(Pair.of(original, quantized), quantized)
     samples = inputs.open_samples(original.graph, data, saved, split="val")
     if html:
@@ -89,6 +91,16 @@ def compare(
         note(f"failed: {failure}")
     if result.failures:
         raise typer.Exit(GATE_FAILED)
+
+
+def _import_like(int8: Graph, path: Path, inputs: InputOptions) -> Graph:
+    """A float model that ends in what ncnn lacks, such as TopK, is cut where the int8 one ends."""
+    try:
+        return inputs.import_model(path).graph
+    except ModelError:
+        with suppress(NcnnqError):
+            return inputs.import_model(path, int8.output_names).graph
+        raise
 
 
 def _parse_limit(text: str) -> tuple[str, float]:

@@ -83,9 +83,9 @@ def compare(
     first, *_ = probes = run_probes(samples, order, trial.float_outputs)
     chosen = choose_task(TaskContext(pair.float_graph, samples, probes, options, labels))
     observer = InputObserver(pair.int8_graph, order)
-    if fail_under or engine == "ncnn":
-        (totals,) = map_samples(ScoringJob(trial, chosen, observer).score, samples[:1], 1)
-        check_limits(fail_under or {}, _figures(chosen, totals, pair))
+    # This also compiles the int8 model, which must not count as its time.
+    (totals,) = map_samples(ScoringJob(trial, chosen, observer).score, samples[:1], 1)
+    check_limits(fail_under or {}, _figures(chosen, totals, pair))
     # The wheel holds the GIL, so it spreads each sample over the threads itself.
     alone = engine == "ncnn" and not scheduler
     runner = trial if engine == "ncnnq" else Runner(pair, engine, threads if alone else 1)

@@ -4,15 +4,19 @@ import shlex
 from pathlib import Path
 
 import numpy as np
+import onnx
 import pytest
 
 from ncnnq.cli.main import app
 from ncnnq.quant.tasks.detection import decoders
 from ncnnq.runtime import Net, load_graph, write_ncnn
+from ncnnq.runtime.formats.load import import_model
 from ncnnq.runtime.preprocess import Preprocessing
 from support.comparing import to_int8
 from support.corpus import ROOT
-from support.pipeline import RAW, invoke, layer_named, save_pictures, small_model
+from support.graphs import noise
+from support.onnx_models import parse
+from support.pipeline import RAW, arrays, invoke, layer_named, save_pictures, small_model
 
 MODEL = small_model()
 COMPARE = ("compare", "model.param", "int8.param", "--data", "val")
@@ -151,6 +155,21 @@ def test_an_output_never_replaces_what_is_read(arguments):
     result = invoke(app, *arguments, "--norm", "1")
     assert re.search("also an input|it is a file", result.stderr)
     assert (result.exit_code, Path("mine.html").read_text()) == (1, "val/0.png\n")
+
+
+def test_the_float_model_is_cut_where_ncnn_cannot_go_on():
+    model = parse(
+        "(float[1,3,12,16] data) => (float[1,2,12,16] best)",
+        """scores = Conv(data, w) k = Constant<value_ints=[2]>()
+           best, places = TopK<axis=1>(scores, k)""",
+        w=noise((4, 3, 1, 1)),
+    )
+    onnx.save(model, "top.onnx")
+    write_ncnn(to_int8(import_model("top.onnx", outputs=["scores"]).graph, arrays(2)), "int8.param")
+    np.save("x.npy", arrays(2))
+    result = invoke(app, "compare", "top.onnx", "int8.param", "--data", "x.npy", "--json")
+    assert json.loads(result.stdout)["outputs"][0]["sqnr_db"] > 30
+    assert "TopK" in invoke(app, "compare", "top.onnx", "model.param", "--data", "x.npy").stderr
 
 
 def test_inspect():

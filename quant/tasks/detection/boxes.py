@@ -22,6 +22,7 @@ Overlap = Callable[[Array, Array], Array]
 _SUPPRESSING_OVERLAP = 0.6
 _MATCHING_OVERLAP = 0.5
 _BLOCK = 128
+_LATER = np.triu(np.ones((_BLOCK, _BLOCK), bool), 1)
 _TINY = 1e-9
 
 
@@ -112,7 +113,8 @@ def suppress(boxes: Array, overlap: Overlap = box_iou) -> Array:
         block, waiting = waiting[:_BLOCK], waiting[_BLOCK:]
         if len(kept):
             block = block[~hiding(kept, block).any(axis=0)]
-        kept = np.concatenate([kept, block[_survivors(np.triu(hiding(block, block), 1))]])
+        hides = hiding(block, block) & _LATER[: len(block), : len(block)]
+        kept = np.concatenate([kept, block[_survivors(hides)]])
     return kept[:MOST_BOXES]
 
 

@@ -1,6 +1,6 @@
 """The published dense heads. Each family looks at the outputs, and offers the heads that fit."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import product, takewhile
@@ -99,14 +99,20 @@ def _are_corners(rows: Array) -> bool:
     return bool(np.mean(rows[:, 2:4] > rows[:, :2]) > 0.95)
 
 
+def _pixel_coding(rows: Array) -> heads.Coding:
+    return heads.as_given if _are_corners(rows) else heads.centre_and_size
+
+
 def _are_empty_logits(rows: Array) -> bool:
     return bool(rows.size and rows.mean(axis=0).max() < _EMPTY_LOGIT)
 
 
-def _end_of_scores(rows: Array) -> int:
+def _end_of_scores(context: TaskContext, rows: Array) -> int:
     """The first column after the box that does not hold only values from 0 to 1."""
+    # A mask's coefficients, or an angle, may lie between 0 and 1 by chance.
+    extras = prototypes(context)[1] or int("obb" in (context.options.task, context.metadata.task))
     fits = (rows.min(axis=0) >= 0) & (rows.max(axis=0) <= 1)
-    return 4 + len(list(takewhile(bool, fits[4:])))
+    return 4 + len(list(takewhile(bool, fits[4 : len(fits) - extras])))
 
 
 def prototypes(context: TaskContext) -> tuple[str, int]:
@@ -138,17 +144,13 @@ def _decoded(
     context: TaskContext, title: str, grids: tuple[Grid, ...], table: Table, first_class: int
 ) -> Iterator[DenseHead]:
     """(box in pixels, maybe an objectness, classes, extras), as a YOLO's own export gives."""
-    # A mask's coefficients, or an angle, may lie between 0 and 1 by chance.
-    known_extras = prototypes(context)[1] or int(
-        "obb" in (context.options.task, context.metadata.task)
-    )
-    end = min(_end_of_scores(table.rows), table.width - known_extras)
+    end = _end_of_scores(context, table.rows)
     if end > first_class and _are_pixels(table.rows):
         head = DenseHead(
             title=title,
             grids=grids,
             box=table.field.part(0, 4),
-            box_coding=heads.as_given if _are_corners(table.rows) else heads.centre_and_size,
+            box_coding=_pixel_coding(table.rows),
             objectness=table.field.part(4, 5) if first_class == 5 else None,
             classes=table.field.part(first_class, end),
         )
@@ -203,7 +205,7 @@ def _has_v5_output(context: TaskContext, grid: Grid) -> bool:
 def yolox(context: TaskContext) -> Iterator[DenseHead]:
     """(box, objectness, classes), with the box in pixels or as an offset and a log size."""
     for grids, table in _each_table(context):
-        end, field = _end_of_scores(table.rows), table.field
+        end, field = _end_of_scores(context, table.rows), table.field
         # Given an object, each cell favours some class. In YOLOv8, nearly none does.
         if end <= 5 or are_shares(table.rows) or np.median(table.rows[:, 5:end].max(1)) < 0.05:
             continue
@@ -235,7 +237,7 @@ def yolov8(context: TaskContext) -> Iterator[DenseHead]:
     """YOLOv8 and later: as Ultralytics exports them, or raw as in ncnn's examples."""
     for grids, table in _each_table(context):
         yield from _decoded(context, "YOLOv8/11 boxes", grids, table, first_class=4)
-        is_raw = table.width > _V8_BOX and _end_of_scores(table.rows) == 4
+        is_raw = table.width > _V8_BOX and _end_of_scores(context, table.rows) == 4
         is_plain = table.is_one_output or _are_empty_logits(table.rows[:, _V8_BOX:])
         if is_raw and not _are_pixels(table.rows) and (is_plain or context.options.decoder):
             head = DenseHead(
@@ -247,13 +249,37 @@ def yolov8(context: TaskContext) -> Iterator[DenseHead]:
                 logits=True,
             )
             others = (x for x in _tables(context, grids) if x.field != table.field)
-            if extras := next((x for x in others if name_extras(head, context, x.rows)), None):
-                head.extras = extras.field
+            _find_extras(head, context, others)
             if head.extra == "pose":
                 head.extra_coding = partial(_v8_keypoints, count=head.keypoints)
             elif head.extra == "obb":
                 head.extra_coding, head.turns_about_anchor = _v8_angle, True
             yield head
+    yield from _boxes_and_scores(context)
+
+
+def _boxes_and_scores(context: TaskContext) -> Iterator[DenseHead]:
+    """Boxes in pixels, scores and extras as an output each, as where a TopK was cut off."""
+    for grids in map(_plain_grids, _STRIDE_SETS):
+        tables = _tables(context, grids)
+        boxes = next((x for x in tables if x.width == 4 and _are_pixels(x.rows)), None)
+        # The widest, since each cell's best score may be an output too.
+        shares = [x for x in tables if are_shares(x.rows) and np.median(x.rows) < _EMPTY_SHARE]
+        if boxes and shares:
+            head = DenseHead(
+                title="boxes and scores of a YOLO head",
+                grids=grids,
+                box=boxes.field,
+                box_coding=_pixel_coding(boxes.rows),
+                classes=shares[0].field,
+            )
+            taken = [x.field for x in (boxes, *shares)]
+            _find_extras(head, context, (x for x in tables if x.field not in taken))
+            yield head
+
+
+def _find_extras(head: DenseHead, context: TaskContext, tables: Iterable[Table]) -> None:
+    head.extras = next((x.field for x in tables if name_extras(head, context, x.rows)), None)
 
 
 def nanodet(context: TaskContext) -> Iterator[DenseHead]:

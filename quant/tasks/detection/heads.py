@@ -62,13 +62,14 @@ class Grid(NamedTuple):
 def grid_view(array: Array, size: Size, grids: tuple[Grid, ...], index: int) -> Array | None:
     """One grid's values as (cell, anchor, value), from any of the layouts that exporters give."""
     shape, anchors = grids[index].shape(size), len(grids[index].anchors)
-    cells, counts = math.prod(shape), [grid.count(size) for grid in grids]
+    cells = math.prod(shape)
     if array.shape[:-1] in [(anchors, cells), (anchors, *shape)]:
         return array.reshape(anchors, cells, -1).swapaxes(0, 1)
     if array.shape[1:] == shape and len(array) % anchors == 0:
         return array.reshape(anchors, -1, cells).transpose(2, 0, 1)
     table = array if array.ndim == 2 else array.squeeze()
     table = table[:, None] if table.ndim == 1 else table
+    counts = [grid.count(size) for grid in grids]
     # Where a table of all grids fits, its other side may equal one grid's count by chance.
     for length, start in ((sum(counts), sum(counts[:index])), (counts[index], 0)):
         if table.ndim == 2 and table.size and length in table.shape:
@@ -191,13 +192,18 @@ class DenseHead(Decoder):
         activate = sigmoid if self.logits else np.asarray
         least = math.log(floor / (1 - floor)) if self.logits else floor
         # Nearly all anchors hold nothing, so one value of each decides which are looked at.
-        likeliest = view(self.objectness)[..., 0] if self.objectness else view(self.classes).max(2)
-        chosen = cells, slots = np.nonzero(likeliest >= least)
-        by_class = view(self.classes)[chosen]
+        by_class = view(self.classes)
+        likeliest = view(self.objectness)[..., 0] if self.objectness else by_class.max(axis=2)
+        cells, slots = np.divmod(np.flatnonzero(likeliest >= least), likeliest.shape[1])
+        by_class = by_class[cells, slots]
         classes = by_class.argmax(axis=1)
         scores = activate(by_class[np.arange(len(classes)), classes])
         if self.objectness:
-            scores = scores * activate(likeliest[chosen])
+            scores = scores * activate(likeliest[cells, slots])
+            cells, slots, classes, scores = (
+                x[scores >= floor] for x in (cells, slots, classes, scores)
+            )
+        chosen = cells, slots
 
         grid = self.grids[index]
         places = np.column_stack(np.divmod(cells, grid.shape(size)[1])[::-1]).astype(np.float32)

@@ -68,6 +68,8 @@ def as_planes(tables):
 
 MXNET = as_planes(faces([0, 1], [0.25, 0, 0, 0], [0.5, 0]))
 SCRFD = faces([1], [0.5, 0.5, 1.5, 1.5], [1, 0.5])
+CUT = {"boxes": table([30, 30, 39, 39], SQUARE), "scores": table([0] * 3, [1, 0, 0])}
+CUT["best"] = CUT["scores"].max(axis=1)
 HEADS = {
     "keypoints": (decoded(30, 20, 0.9, 50, 9, 0.1), "pose", (*SQUARE, 30, 20, 0.9, 50, 9, 0.1)),
     "plain keypoints": (decoded(30, 20, 50, 9), "pose", (*SQUARE, 30, 20, 1, 50, 9, 1)),
@@ -79,6 +81,12 @@ HEADS = {
     "angle": (decoded(-0.5), "obb", (*SQUARE, -0.5)),
     "raw angle": (raw(np.log(3), sides=(1, 1, 3, 1)), "obb", (8, 24, 72, 56, np.pi / 2)),
     "listed angle": (listed(40, 24, 32, 32, 1, 0, 0.5), "obb", (*SQUARE, 0.5)),
+    "cut before TopK": (
+        CUT | {"points": table([9, 9, 0], [30, 20, 1])},
+        "pose",
+        (*SQUARE, 30, 20, 1),
+    ),
+    "cut masks": (CUT | {"mix": table([-1, 2], [2, 3]), "p": PLANES}, "instances", (*SQUARE, 2, 3)),
     "scrfd": (SCRFD, "pose", (*SQUARE, *(48, 24, 1) * 5)),
     "scrfd planes": (as_planes(SCRFD), "pose", (*SQUARE, *(48, 24, 1) * 5)),
     "retinaface": (
@@ -110,6 +118,11 @@ def test_a_task_needs_its_head_but_any_head_has_boxes():
     with pytest.raises(ModelError, match="give --task pose"):
         task_for(SCRFD, task="obb")
     assert "keypoint_shift" not in score(task_for(SCRFD, task="detection"), [(SCRFD, SCRFD)])
+
+
+def test_an_angle_that_looks_like_a_score_needs_the_task():
+    rows = decoded(0, 0.7)
+    assert task_for(rows, task="obb").details == "YOLOv8/11 boxes, 2 classes"
 
 
 def test_only_visible_keypoints_count_as_moved():
