@@ -8,6 +8,7 @@ import numpy as np
 
 from ...runtime.errors import ModelError
 from ...runtime.graph import Graph
+from ...runtime.kernels.counting import peak
 from ...runtime.layer import Array
 from ...runtime.net import Net
 from .metrics import energy
@@ -43,7 +44,7 @@ def measure_errors(
             non_finite.append(name)
         difference = actual[name] - expected[name]
         energies.append((signal, found, energy(difference)))
-        peaks.append(max(float(difference.max(initial=0)), -float(difference.min(initial=0))))
+        peaks.append(peak(difference))
     return Errors(np.reshape(energies, (-1, 3)), np.array(peaks), non_finite)
 
 

@@ -43,14 +43,16 @@ class Runner:
         return Runner, (self.pair, self.engine, self.threads)
 
     def run_float(self, inputs: Mapping[str, Array]) -> Outputs:
-        return _run(self.nets[0], inputs, self.pair.fetched)
+        results = _run(self.nets[0], inputs, self.pair.fetched)
+        # Channels stay last in memory, which spares a transpose and suits the decoders.
+        return {name: blob.copy(order="K") for name, blob in results.items()}
 
     def float_outputs(self, inputs: Mapping[str, Array]) -> Outputs:
-        results = self.run_float(inputs)
+        results = _run(self.nets[0], inputs, self.pair.fetched)
         return {name: finite(results[name]) for name in self.pair.outputs}
 
     def run_int8(self, inputs: Mapping[str, Array]) -> Outputs:
-        """The results under the float model's names."""
+        """The results under the float model's names, valid until this thread runs a model again."""
         names = {name: self.pair.int8_names[name] for name in self.pair.fetched}
         try:
             results = _run(self.nets[1], self.pair.int8_inputs(inputs), names.values())
@@ -60,10 +62,7 @@ class Runner:
 
 
 def _run(net: Net | StockNet, inputs: Mapping[str, Array], outputs: Iterable[str]) -> Outputs:
-    if isinstance(net, StockNet):
-        return net.run(inputs, outputs)
-    # Channels stay last in memory, which spares a transpose and suits the decoders.
-    return {name: blob.copy(order="K") for name, blob in net.peek(inputs, outputs).items()}
+    return net.run(inputs, outputs) if isinstance(net, StockNet) else net.peek(inputs, outputs)
 
 
 @dataclass

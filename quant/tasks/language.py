@@ -109,8 +109,8 @@ class Language(Task):
     def verdict(self, metrics: Mapping[str, Metric]) -> Verdict:
         divergence = metrics["kl_divergence"]
         reason = (
-            f"The KL divergence is {divergence.text} a token, and the next token is the same at "
-            f"{metrics['agreement'].text} of the places."
+            f"The quantized model picks the float model's next token at "
+            f"{metrics['agreement'].text} of the places (a KL divergence of {divergence.text})."
         )
         value = divergence.value or 0
         return Verdict("good" if value <= _GOOD else "fair" if value <= _FAIR else "poor", reason)

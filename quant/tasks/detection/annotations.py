@@ -40,6 +40,11 @@ class Annotation(NamedTuple):
     # Polygons of x, y, x, y ..., or a mask in COCO's run-length form.
     outline: Sequence[Sequence[float]] | dict[str, Any] = ()
 
+    @property
+    def box_outline(self) -> Sequence[float]:
+        x1, y1, x2, y2 = self.corners
+        return x1, y1, x2, y1, x2, y2, x1, y2
+
 
 class Truth(NamedTuple):
     """One picture's objects."""

@@ -204,9 +204,8 @@ class RotatedBoxes(Detection):
 
 def _rotated_box(item: Annotation, truth: Truth, place: Placement) -> Array:
     """From an outline of four corners. Any other label is its upright box."""
-    x1, y1, x2, y2 = item.corners
     polygons = [] if isinstance(item.outline, dict) else item.outline
-    outline = next((x for x in polygons if len(x) == 8), (x1, y1, x2, y1, x2, y2, x1, y2))
+    outline = next((x for x in polygons if len(x) == 8), item.box_outline)
     points = truth.to_network(outline, place)
     along, across = points[1] - points[0], points[2] - points[1]
     box = corners(points.mean(axis=0), np.linalg.norm([along, across], axis=1))

@@ -59,18 +59,24 @@ def labelled_masks(truth: Truth, place: Placement, shape: tuple[int, ...]) -> Ar
 
 def _in_file(item: Annotation, truth: Truth, place: Placement) -> Array:
     """An object without an outline fills its box."""
+    # Only labelled masks need it, and it is slow to import.
     from faster_coco_eval.core import mask as coco
 
     width, height = place.source
     if isinstance(runs := item.outline, dict):
-        if runs.get("size") != [height, width] or not isinstance(runs.get("counts"), list | str):
-            raise DataError(f"its labelled mask is not one of {width}x{height} pixels")
-        is_packed = isinstance(runs["counts"], str)
-        return coco.decode(runs if is_packed else coco.frPyObjects(runs, height, width))
-    x1, y1, x2, y2 = item.corners
+        try:
+            if runs["size"] == [height, width] and isinstance(runs["counts"], str):
+                return coco.decode(runs)
+            if runs["size"] == [height, width] and sum(runs["counts"]) == height * width:
+                return coco.decode(coco.frPyObjects(runs, height, width))
+        except (KeyError, TypeError, ValueError, RuntimeError):
+            pass
+        raise DataError(f"a mask of its labels holds no runs of {width}x{height} pixels")
     scale = place.source if truth.relative else 1
-    polygons = [x for x in runs if len(x) >= 6] or [(x1, y1, x2, y1, x2, y2, x1, y2)]
-    in_pixels = [
-        (np.reshape(x[: len(x) // 2 * 2], (-1, 2)) * scale).ravel().tolist() for x in polygons
+    polygons = [x[: len(x) // 2 * 2] for x in runs if len(x) >= 6] or [item.box_outline]
+    # The work grows with a polygon's length, so a stray point must not lie far outside.
+    reach = 2 * max(width, height)
+    points = [
+        (np.reshape(x, (-1, 2)) * scale).clip(-reach, reach).ravel().tolist() for x in polygons
     ]
-    return coco.decode(coco.merge(coco.frPyObjects(in_pixels, height, width)))
+    return coco.decode(coco.merge(coco.frPyObjects(points, height, width)))

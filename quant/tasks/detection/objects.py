@@ -6,9 +6,10 @@ from typing import NamedTuple
 import numpy as np
 from PIL.Image import Image
 
-from ....runtime.errors import ModelError
+from ....runtime.errors import ModelError, counted
 from ....runtime.layer import Array
 from ....runtime.preprocess.settings import Placement
+from ...data.yolo_dataset import is_yolo_dataset, read_yolo_dataset
 from ...parallel.mapping import Sample
 from ..metrics import Counts, Metric, Notice, Verdict, change_verdict, graded, paired_values, share
 from ..pictures import GAINED, KEPT, LOST, with_boxes
@@ -24,6 +25,8 @@ _FLOOR_WITH_LABELS, _FLOOR = 0.001, 0.02
 # A box near the user's confidence is lost to any noise. One with this score should never be.
 _SURE = 0.5
 _FEWEST_TO_DOUBT = 20
+# A percentage of fewer boxes would hide how little it rests on.
+_FEWEST_FOR_A_SHARE = 50
 
 
 class Objects(NamedTuple):
@@ -57,7 +60,7 @@ class Detection(Task):
                 f"the task {self.name} does not fit {context.shapes}, which are {self.details}: "
                 f"give --task {decoder.extra or Detection.name}"
             )
-        self.names = self.names or list(context.metadata.names or decoder.class_names)
+        self.names = self.names or list(_stated_names(context) or decoder.class_names)
         self.truth = None
         if context.labels is not None:
             self.truth = read_truth(context, decoder.keypoints)
@@ -136,7 +139,12 @@ class Detection(Task):
             return Verdict(
                 by_values.grade, f"The float model finds nothing here. {by_values.reason}"
             )
-        verdict = graded(recall, 90, 75, "The int8 model finds {} of the float model's boxes.")
+        kept, lost = (int(metrics[f"boxes_{word}"].value or 0) for word in ("kept", "lost"))
+        sentence = "The int8 model finds {} of the float model's boxes."
+        if kept + lost < _FEWEST_FOR_A_SHARE:
+            boxes = counted(kept + lost, "box", "boxes")
+            sentence = f"The int8 model finds {kept} of the float model's {boxes}."
+        verdict = graded(recall, 90, 75, sentence)
         if precision.value is not None:
             sentence = "Only {} of the int8 model's boxes are the float model's too."
             if (by_gained := graded(precision, 90, 75, sentence)).is_worse_than(verdict):
@@ -205,6 +213,13 @@ class Detection(Task):
     def paint(self, picture: Image, found: Objects) -> Image:
         """What lies under the boxes in the report."""
         return picture
+
+
+def _stated_names(context: TaskContext) -> Sequence[str]:
+    """By the model, or else by the data.yaml of its labels."""
+    if context.metadata.names or context.labels is None or not is_yolo_dataset(context.labels_path):
+        return context.metadata.names
+    return read_yolo_dataset(context.labels_path).names
 
 
 def box_likeness(labels: Array, is_crowd: Array, found: Array) -> Array:

@@ -234,6 +234,7 @@ def test_a_data_yaml_leads_to_the_labels_beside_the_images(tmp_path):
     (folder / "0.txt").write_text("1 0.5 0.5 0.5 0.5")
     task = task_for(*arguments, decoder=own_rows)
     assert score(task, [(found, found)])["map_float"] == pytest.approx(100)
+    assert task.class_name(1) == "dog"
 
 
 def test_equal_scores_give_one_map_in_any_order():

@@ -197,6 +197,26 @@ def test_labels_of_boxes_alone_score_the_boxes(photo):
         assert not {"mask_map_float", "keypoint_map_float"} & metrics.keys()
 
 
+@pytest.mark.parametrize(
+    "runs", [{}, {"size": [64, 128], "counts": [5, 10**9]}, {"size": [9, 9], "counts": [81]}]
+)
+def test_a_faulty_coco_mask_is_refused(photo, runs):
+    item = {"image_id": 1, "category_id": 1, "bbox": [0, 0, 9, 9], "segmentation": runs | {"x": 0}}
+    content = {"images": [{"id": 1, "file_name": photo.name}], "categories": [{"id": 1}]}
+    (path := photo.with_suffix(".json")).write_text(json.dumps(content | {"annotations": [item]}))
+    with pytest.raises(DataError, match="no runs of 128x64"):
+        labelled(decoded(2, 0) | {"planes": PLANES}, photo, path)
+
+
+def test_the_verdict_is_the_worse_of_boxes_and_keypoints():
+    before, after = decoded(30, 20, 0.9), decoded(33, 24, 0.9)
+    task = task_for(before)
+    figures = task.metrics(task.observe(sample(), before, after).counts)
+    verdict = task.verdict({figure.name: figure for figure in figures})
+    assert verdict.grade == "poor"
+    assert verdict.reason.endswith("1 box, and their keypoints move by 15.6% of the box's size.")
+
+
 def random_objects(rng, count):
     near = rng.integers(0, 6, (count, 2)) * 4
     return np.column_stack([near, near + rng.integers(8, 11, (count, 2)) * 4])
