@@ -120,6 +120,22 @@ def write_atomically(
             temporary.unlink(missing_ok=True)
 
 
+@contextmanager
+def creating_folder(folder: Path) -> Iterator[None]:
+    """Make the folder if it is missing, and take it away again if the block leaves it empty."""
+    with ExitStack() as stack:
+        if not folder.is_dir():
+            with _writing(folder):
+                folder.mkdir()
+            stack.callback(_remove_if_empty, folder)
+        yield
+
+
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
 def _swap_in(staged: Mapping[Path, Path]) -> None:
     """Rename each temporary file to its path. If one rename fails, the earlier ones are undone."""
     backups = []

@@ -10,11 +10,10 @@ from ...runtime.graph import Graph
 from ...runtime.images import UnreadableError
 from ...runtime.layer import Array
 from ...runtime.preprocess import Preprocessing
-from ...runtime.preprocess.settings import Placement
 from ...runtime.threads import ordered_map
 from .input_settings import Preprocess
 from .opener import ZEROS, Data, Opener
-from .sources import Broken, Picture, Row, first_picture
+from .sources import Broken, Picture, Row
 from .subset import varied_subset
 
 __all__ = ["Data", "Preprocess", "Samples", "open_samples"]
@@ -79,11 +78,6 @@ class Samples:
             for name, source in row.items()
             if isinstance(source, Picture)
         }
-
-    def placement(self, index: int) -> Placement | None:
-        """Where a sample's first picture lies in the input. None if it has only arrays."""
-        picture = first_picture(self.rows[index])
-        return picture.placement if picture else None
 
     def subset(self, indices: Iterable[int]) -> "Samples":
         return replace(self, rows=[self.rows[n] for n in indices], _whole=self._whole or self)

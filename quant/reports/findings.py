@@ -126,7 +126,6 @@ class Findings:
         in_other_form = ("figures", "draw", "limits")
         content = {"version": VERSION, "failures": self.failures, "metrics": self.metrics}
         content |= {key: x for key, x in vars(self).items() if key not in in_other_form}
-        content["preprocessing"] = {name: x.to_dict() for name, x in self.preprocessing.items()}
         content["intervals"] = {x.name: list(x.interval) for x in self.figures if x.interval}
         return to_builtins(content)
 

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
-from PIL import ExifTags, Image
+from PIL import Image
 
 from ...runtime.errors import DataError, ModelError
 from ...runtime.files import StrPath
@@ -15,7 +15,7 @@ from ...runtime.layer import Array
 from ...runtime.preprocess.settings import Placement
 from ..data.labels import read_names
 from ..data.samples import Samples
-from ..data.sources import ImageFile
+from ..data.sources import Frame, ImageFile, first_picture
 from ..parallel.mapping import Sample
 from .metrics import Counts, Metric, Notice, Verdict, graded
 from .pictures import input_picture
@@ -25,8 +25,6 @@ Labels = StrPath | Sequence[Any] | None
 
 # The score from which a box counts, unless the user gives another.
 CONFIDENCE = 0.25
-# The EXIF orientations that swap the width and the height.
-_SIDEWAYS = (5, 6, 7, 8)
 
 
 class TaskOptions:
@@ -120,10 +118,9 @@ class Task:
     def __init__(self, context: TaskContext) -> None:
         self.options, self.preprocessing = context.options, context.samples.preprocessing
         self.names = self.options.names
-        self._images = [
-            next((source for source in row.values() if isinstance(source, ImageFile)), None)
-            for row in context.samples.rows
-        ]
+        # A task travels to Dask's workers, so it holds no frame's pixels.
+        pictures = map(first_picture, context.samples.rows)
+        self._places = [x.placement if isinstance(x, Frame) else x for x in pictures]
 
     @classmethod
     def suits(cls, context: TaskContext) -> bool:
@@ -165,15 +162,12 @@ class Task:
         return input_picture(sample.inputs, self.preprocessing)
 
     def placement(self, sample: Sample) -> Placement:
-        """Where the sample's file lies in the input, by its header. An array is its own picture."""
-        if (source := self._images[sample.position]) is None:
-            size = input_size(sample.inputs)
-            return Placement(size, size, size, (0, 0))
-        with Image.open(source.path) as image:
-            # A PNG's own method decodes all pixels, in search of a late EXIF chunk.
-            sideways = Image.Image.getexif(image).get(ExifTags.Base.Orientation) in _SIDEWAYS
-            width, height = image.size[::-1] if sideways else image.size
-        return source.preprocessing.placement(width, height)
+        """Where the sample's picture lies in the input. An array is its own picture."""
+        place = self._places[sample.position]
+        if isinstance(place, ImageFile):
+            return place.placement
+        size = input_size(sample.inputs)
+        return place or Placement(size, size, size, (0, 0))
 
 
 def _describe_array(array: Array) -> str:

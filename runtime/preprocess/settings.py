@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, fields, replace
+from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -111,9 +111,6 @@ class Preprocessing:
             return cls(**values)
         except (TypeError, ValueError, OverflowError) as error:
             raise DataError(f"malformed preprocessing: {error}") from None
-
-    def to_dict(self) -> dict[str, Any]:
-        return {k: list(v) if isinstance(v, tuple) else v for k, v in asdict(self).items()}
 
     @property
     def states_values(self) -> bool:

@@ -22,6 +22,7 @@ from ...data.labels import (
     sample_paths,
     text_lines,
 )
+from ...data.yolo_dataset import is_yolo_dataset
 from ..task import TaskContext
 
 # COCO's own training set has 450 MB.
@@ -73,7 +74,7 @@ def read_truth(context: TaskContext, keypoints: int) -> list[Truth]:
     source, samples = Path(context.labels_path), context.samples
     if source.suffix.lower() == ".json":
         return _read_coco(source, context)
-    if source.suffix.lower() in (".yaml", ".yml"):
+    if is_yolo_dataset(source):
         found = [_beside_images(path) for path in sample_paths(samples, source)]
         missing = "no image has a .txt file of its name, in labels/ where it lies in images/"
     else:

@@ -8,8 +8,9 @@ from typing import Any
 import msgspec
 
 from ...errors import DataError
-from ...files import read_bytes
+from ...files import read_text
 from ...json_files import read_yaml
+from ...layer import Shape
 from ...preprocess import PRESETS
 from .facts import Metadata, class_names
 
@@ -75,14 +76,18 @@ def read_ultralytics(model: Path) -> Metadata | None:
     )
 
 
-def metadata_yaml(model: Path) -> bytes | None:
-    """The metadata.yaml of an ncnn folder made from `model`, if Ultralytics exported that."""
-    if entries := _onnx_entries(model):
-        import yaml
+def metadata_yaml(model: Path, shape: Shape | None = None) -> bytes:
+    """The metadata.yaml for an ncnn model made from this export, for inputs of this (w, h, c)."""
+    import yaml
 
-        return yaml.safe_dump(entries, sort_keys=False, allow_unicode=True).encode()
     file = model.with_name(METADATA_FILE)
-    return read_bytes(file) if file.is_file() else None
+    entries = _onnx_entries(model) or yaml.safe_load(read_text(file, "metadata of Ultralytics"))
+    if shape and min(shape) > 0:
+        entries["imgsz"] = [shape[1], shape[0]]
+    # Ultralytics would feed such a model pictures of many sizes.
+    if (entries.get("args") or {}).get("dynamic"):
+        entries["args"]["dynamic"] = False
+    return yaml.safe_dump(entries, sort_keys=False, allow_unicode=True).encode()
 
 
 def _onnx_entries(model: Path) -> dict[str, Any]:

@@ -138,7 +138,7 @@ def test_pictures_in_memory_equal_their_files(tmp_path, model, data):
     samples = pickle.loads(pickle.dumps(open_samples(data, model, "imagenet")))
     np.testing.assert_array_equal(stacked(samples), stacked(files))
     assert samples.preprocessing == files.preprocessing
-    assert samples.placement(3) == files.placement(3)
+    assert samples.rows[3]["data"].placement == files.rows[3]["data"].placement
 
 
 @pytest.mark.parametrize("data", [PICTURES[0], Image.fromarray(PICTURES[0])])
@@ -228,7 +228,7 @@ def test_frames_are_spread_over_a_video(tmp_path, name, key_interval, count):
 def test_a_phones_video_is_turned_upright(tmp_path):
     on_its_side = np.ascontiguousarray(np.rot90(greys(3), axes=(1, 2)))
     samples = open_samples(save_video(tmp_path / "a.mp4", on_its_side, rotation=-90), MODEL, RAW)
-    assert samples.placement(0).source == (48, 32)
+    assert samples.rows[0]["data"].placement.source == (48, 32)
     assert samples[0]["data"][0, 0, 0] > 240
 
 
