@@ -3,8 +3,10 @@
 from collections.abc import Container, Iterable, Iterator
 from pathlib import Path
 
+import numpy as np
+
 from .errors import ModelError, suggestion
-from .layer import Layer
+from .layer import Array, Layer
 from .layers.attention import Attention
 from .layers.wiring import Input, Split
 
@@ -60,6 +62,9 @@ class Graph:
     def output_names(self) -> list[str]:
         """The blobs that nothing consumes."""
         return [blob for blob in self.blob_names if not self._consumers[blob]]
+
+    def empty_caches(self) -> dict[str, Array]:
+        return dict.fromkeys(self.cache_names, np.zeros(0, np.float32))
 
     def has_blob(self, blob: str) -> bool:
         return blob in self._producers

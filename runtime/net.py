@@ -46,7 +46,7 @@ class Net:
     def _adopt(self, graph: Graph) -> None:
         self.graph = graph
         self._output_names = graph.output_names
-        self._empty_caches = dict.fromkeys(graph.cache_names, np.zeros(0, np.float32))
+        self._empty_caches = graph.empty_caches()
         self._image_inputs = {name for name in graph.input_names if _takes_images(graph, name)}
         self._compiles_whole = all(layer.traced or isinstance(layer, Input) for layer in graph)
         self._started: Engine | None = None

@@ -30,7 +30,15 @@ def test_the_wheel_holds_every_source_file(tmp_path):
 
 @pytest.mark.parametrize(
     "module",
-    ["main", "dropin.ncnn2table", "dropin.ncnn2int8", "dropin.ncnnoptimize", "dropin.onnx2ncnn"],
+    [
+        "main",
+        "dropin.ncnn2table",
+        "dropin.ncnn2int8",
+        "dropin.ncnnoptimize",
+        "dropin.onnx2ncnn",
+        "dropin.ncnnllm2table",
+        "dropin.ncnnllm2int",
+    ],
 )
 def test_help_imports_nothing_heavy(module):
     script = f"from ncnnq.cli.{module} import app; app(['--help'])"

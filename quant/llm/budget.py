@@ -13,7 +13,7 @@ from ...runtime.layers.wiring import Split
 from ..parallel.mapping import Progress
 from ..tasks.language import divergences, logits_name
 from .layers import Fitted, with_blocks
-from .layerwise import Blobs, layers_for, main_outputs, run_layers, starting_blobs
+from .layerwise import Blobs, layers_for, main_outputs, run_layers
 from .methods import block_peaks
 
 # Each stretch costs half a run of the model.
@@ -30,7 +30,7 @@ def measure_harm(
     """
     outputs = main_outputs(graph)
     layers = layers_for(graph, outputs)
-    blobs = starting_blobs(graph, sample)
+    blobs = graph.empty_caches() | dict(sample)
     expected = run_layers(layers, blobs, outputs)
     logits = logits_name(graph, expected)
     harm = dict.fromkeys(fitted, 0.0)

@@ -34,7 +34,7 @@ class Wavefront:
         self._last_reader = {blob: layer for layer in layers for blob in layer.inputs}
         weight_bytes = sum(x.nbytes for layer in graph for x in layer.weights.values())
         self._memory = max(_MEMORY_SHARE * weight_bytes, _LEAST_MEMORY)
-        blobs = (starting_blobs(graph, sample) for sample in samples)
+        blobs = (graph.empty_caches() | dict(sample) for sample in samples)
         self.pairs = self._as_fit((x, dict(x)) for x in blobs)
 
     def _as_fit(self, pairs: Iterable[tuple[Blobs, Blobs]]) -> list[tuple[Blobs, Blobs]]:
@@ -79,12 +79,8 @@ def run_layers(layers: Sequence[Layer], blobs: Blobs, wanted: Collection[str]) -
     return {name: blob for name, blob in blobs.items() if name in wanted}
 
 
-def starting_blobs(graph: Graph, sample: Mapping[str, Array]) -> Blobs:
-    return dict.fromkeys(graph.cache_names, np.zeros(0, np.float32)) | dict(sample)
-
-
 def run_graph(graph: Graph, sample: Mapping[str, Array], outputs: Collection[str]) -> Blobs:
-    return run_layers(layers_for(graph, outputs), starting_blobs(graph, sample), outputs)
+    return run_layers(layers_for(graph, outputs), graph.empty_caches() | dict(sample), outputs)
 
 
 def main_outputs(graph: Graph) -> list[str]:

@@ -3,11 +3,11 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Literal
 
 from ...runtime.graph import Graph
 from ...runtime.json_files import to_json
-from ...runtime.layer import Shape
+from ...runtime.layer import Layer, Shape
+from ...runtime.layers.blocks import BlockQuantizable
 from ...runtime.layers.wiring import Input, Split
 from ...runtime.net import Net
 from ...runtime.shapes import int8_blobs
@@ -28,7 +28,8 @@ class LayerFacts:
     multiply_adds: int
     # Of its weights in memory, where fp16 from the file has become float32.
     bytes: int
-    precision: Literal["float", "int8"]
+    # "float", "int8", or for weights in blocks "4-bit", "6-bit" or "8-bit".
+    precision: str
     # It turns floats into int8 before its work, and its results into floats after it.
     quantizes: bool
     dequantizes: bool
@@ -93,7 +94,7 @@ def inspect_graph(graph: Graph, input_shapes: Mapping[str, Shape] | None = None)
     layers = []
     for layer in graph:
         reads, gives = (bool(narrow.intersection(x)) for x in (layer.inputs, layer.outputs))
-        int8 = layer.is_quantized or reads or gives
+        int8 = layer.is_int8 or reads or gives
         layers.append(
             LayerFacts(
                 layer.name,
@@ -102,7 +103,7 @@ def inspect_graph(graph: Graph, input_shapes: Mapping[str, Shape] | None = None)
                 {blob: shapes.get(blob) for blob in layer.outputs},
                 multiply_adds(layer, shapes),
                 sum(array.nbytes for array in layer.weights.values()),
-                "int8" if int8 else "float",
+                "int8" if int8 else _precision_of_weights(layer),
                 int8 and not reads,
                 int8 and not gives,
             )
@@ -114,6 +115,12 @@ def inspect_graph(graph: Graph, input_shapes: Mapping[str, Shape] | None = None)
         int8_share(graph, shapes),
         layers,
     )
+
+
+def _precision_of_weights(layer: Layer) -> str:
+    if isinstance(layer, BlockQuantizable) and layer.is_blocked:
+        return f"{layer.block_format.bits}-bit"
+    return "float"
 
 
 def _spell(shape: Shape | None) -> str:

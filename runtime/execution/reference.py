@@ -26,7 +26,7 @@ def run_layer(layer: Layer, inputs: Sequence[Array]) -> list[Array]:
 def evaluate(graph: Graph, inputs: Mapping[str, Array], outputs: Iterable[str]) -> dict[str, Array]:
     """The blobs named in `outputs`. `inputs` may hold any blobs, not only the graph's inputs."""
     outputs = list(outputs)
-    blobs = dict.fromkeys(graph.cache_names, np.zeros(0, np.float32)) | dict(inputs)
+    blobs = graph.empty_caches() | dict(inputs)
     layers = graph.needed_for(outputs, known=blobs)
     last_reader = {name: layer for layer in layers for name in layer.inputs}
     for layer in layers:

@@ -45,7 +45,7 @@ class _Analyser:
         sizes = {name: x.shape for name, x in first.items()}
         self.shapes = Net(in_float, 1).shapes({pair.int8_names[k]: v for k, v in sizes.items()})
         needed = pair.int8_graph.needed_for(pair.int8_names[name] for name in pair.measured)
-        self.layers = [x for x in needed if x.is_int8 and x.outputs[0] in self.shapes]
+        self.layers = [x for x in needed if x.is_quantized and x.outputs[0] in self.shapes]
         self.matches = match_blobs(pair, in_float, [x.outputs[0] for x in self.layers], first)
         sources = {mine: graph.producer(blob) for mine, blob in self.matches.items()}
         int8 = with_clips(pair.int8_graph, sources, pair.int8_inputs(first))
@@ -114,7 +114,7 @@ def analyse_layers(
     pair: Pair, samples: Samples, threads: int, progress: Progress | None = None
 ) -> LayerAnalysis:
     """Measure each int8 layer on a few of the samples."""
-    if not any(x.is_int8 for x in pair.int8_graph):
+    if not any(x.is_quantized for x in pair.int8_graph):
         return LayerAnalysis(0, False, False, [], [], "", 0, 0)
     if crop := crop_size(pair, samples[0], _MOST_VALUES):
         crops = map_samples(lambda x: cropped(x.inputs, crop), samples[:_MOST_CROPS], threads)

@@ -7,6 +7,7 @@ import numpy as np
 from ....runtime.graph import Graph
 from ....runtime.layer import FLOAT_MAX, Array, Layer
 from ....runtime.layers.activations import Activation
+from ....runtime.layers.blocks import BlockQuantizable
 from ....runtime.layers.convolution import Convolution
 from ....runtime.layers.elementwise import Clip, ReLU
 from ....runtime.layers.primitives import INT8_MAX
@@ -19,7 +20,9 @@ from ....runtime.shapes import int8_blobs
 def dequantized(graph: Graph) -> Graph:
     """The int8 model without the rounding of its blobs. Its weights stay as they were rounded."""
     scales = input_scales(graph)
-    return Graph(_in_float(x, scales.get(x, 0)) if x.is_int8 else _passing_floats(x) for x in graph)
+    return Graph(
+        _in_float(x, scales.get(x, 0)) if x.is_quantized else _passing_floats(x) for x in graph
+    )
 
 
 def with_float_outputs(graph: Graph) -> Graph:
@@ -98,7 +101,10 @@ def _divided(values: Array, scales: Array) -> Array:
 
 def _in_float(layer: Layer, input_scale: float) -> Layer:
     layer = layer.copy()
-    if isinstance(layer, SelfScaling):
+    if isinstance(layer, BlockQuantizable) and layer.is_blocked:
+        layer.weights |= {x.name: layer.block_matrix(x).effective() for x in layer.matrices()}
+        layer.int8_scale_term = 0
+    elif isinstance(layer, SelfScaling):
         for matrix in layer.matrices():
             scales = layer.weights.pop(matrix.scales.name)
             layer.weights[matrix.name] = _divided(layer.weights[matrix.name], scales)

@@ -38,7 +38,7 @@ class Stepper:
         layers = graph.needed_for(self._readers)
         self._readers.update(blob for layer in layers for blob in layer.inputs)
         self._places = {layer: index for index, layer in enumerate(layers)}
-        self._samples = [dict(blobs) for blobs in inputs]
+        self._samples = [graph.empty_caches() | dict(blobs) for blobs in inputs]
 
     def take(self, blobs: Sequence[str]) -> list[Blobs]:
         """Their values in each sample."""

@@ -10,6 +10,7 @@ from ncnnq.quant.llm.budget import allocate, layer_size, measure_harm
 from ncnnq.quant.llm.layers import block_layers, converted
 from ncnnq.quant.llm.layerwise import fit_blocks, run_graph
 from ncnnq.quant.llm.methods import METHODS, InputMoments, quantize_matrix
+from ncnnq.quant.reports.inspection import inspect_graph
 from ncnnq.runtime import Net
 from ncnnq.runtime.errors import DataError, ModelError
 from ncnnq.runtime.layers.blocks import BlockFormat, pack, unpack
@@ -133,6 +134,16 @@ def test_compare_gives_perplexity_divergence_and_agreement():
     divergence = (np.exp(before) * (before - after)).sum(axis=2).mean()
     assert found["kl_divergence"] == pytest.approx(divergence, rel=1e-3)
     assert found["agreement"] == pytest.approx(100 * np.mean(before.argmax(2) == after.argmax(2)))
+
+
+def test_the_reports_know_blocks_and_caches():
+    model = language_model(cached=True)
+    quantized = quantize_weights(model, bits=4, keep_float=["Embed", "up"]).graph
+    precisions = {x.name: x.precision for x in inspect_graph(quantized).layers}
+    assert (precisions["up"], precisions["down"]) == ("float", "4-bit")
+    layers = compare(model, quantized, texts(2), layers=True, threads=1).analysis.layers
+    assert [x.name for x in layers] == ["attention", "down", "logits"]
+    assert all(15 < x.own_sqnr_db < 30 for x in layers)
 
 
 def test_layers_are_kept_float_on_request():
