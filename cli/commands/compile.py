@@ -68,11 +68,11 @@ def compile(
     saved = saved_preprocessing(model)
     settings = unsized.preprocessing(graph, saved)
     shapes = _shapes(graph, texts, settings)
-    # Only what was recorded or asked for: a default could be wrong without a sign.
     pictures = {
         name: item
         for name, item in settings.items()
-        if name in saved or (item != Preprocessing() and len(shapes[0].get(name, ())) == 3)
+        # Raw pixels are never assumed: that could be wrong without a sign.
+        if name in saved or ((item.mean or item.norm) and len(shapes[0][name]) == 3)
     }
     compiled = compile_model(
         graph,
@@ -84,8 +84,10 @@ def compile(
         preprocessing=pictures,
     )
     write_atomically({output: compiled.object_file, header: compiled.header.encode()})
+    for name, item in pictures.items():
+        note(f"input {name}: {replace(item, shape=shapes[0][name][::-1], stride=0).describe()}")
     if not pictures:
-        note("no preprocessing is recorded or given, so the header has no call for pixels")
+        note("no mean or norm is recorded or given, so the header has no call for pixels")
     typer.echo(
         f"wrote {output} ({len(compiled.object_file) / 1e6:.2f} MB) and {header}, "
         f"for {compiled.platform} with {', '.join(compiled.instruction_sets)}"
@@ -96,6 +98,8 @@ def _shapes(
     graph: Graph, texts: list[str], settings: Mapping[str, Preprocessing]
 ) -> list[dict[str, Shape]]:
     """The nth `--shape` of each input makes the nth set. An input with one has it in all."""
+    if not graph.input_names:
+        raise DataError("the model has no input")
     given: dict[str, list[Shape]] = {}
     for text in texts:
         for name, shape in parse_shapes([text]).items():
@@ -105,9 +109,9 @@ def _shapes(
         layer = graph.producer(name)
         own = item.shape[::-1] if item.shape else layer.shape if isinstance(layer, Input) else None
         shapes = given.get(name) or [own or ()]
-        is_picture = item != Preprocessing()
+        is_picture = item.mean or item.norm or item.pixel
         given[name] = [(item.channels, *x) if is_picture and len(x) == 2 else x for x in shapes]
-    count = max(map(len, given.values()), default=0)
+    count = max(map(len, given.values()))
     for name, shapes in given.items():
         if len(shapes) not in (1, count):
             raise DataError(f"the input {name} has {len(shapes)} shapes, but another has {count}")
