@@ -26,7 +26,7 @@ from .data.split import hold_back
 from .fitting import settings
 from .fitting.draft import Problem
 from .fitting.technique import Technique
-from .optimize import optimize
+from .optimize import Options, optimize
 from .parallel.mapping import Progress
 from .plan.decisions import (
     FloatLayer,
@@ -85,10 +85,14 @@ def quantize(
     if method != "auto":
         fitted = samples.canonical()
     original, kept = with_unique_names(source.graph), _texts(keep_blobs)
-    floats = matching_layers(original, _texts(keep_float))
+    keep_float = _texts(keep_float)
+    floats = matching_layers(original, keep_float)
     input_shapes = first_shapes(fitted)
     with _repeatable_blas():
-        graph = optimize(original, kept, input_shapes, source.scales)
+        options = Options(scaled=source.scales, whole=floats, for_int8=True)
+        graph = optimize(original, kept, input_shapes, options)
+        # A type also names the layers that the optimizer gave that type.
+        floats += [x.name for x in graph if x.has_int8_form and x.type_name in keep_float]
         problem = measure(graph, fitted, method, kept, threads, progress, scheduler)
         problem.int8_share = int8_share
         problem.settled = stored_decisions(original, graph, source.scales) | dict.fromkeys(

@@ -128,11 +128,13 @@ class Graph:
         self._link(layer)
         self._layers.insert(self._layers.index(successor), layer)
 
-    def replace(self, old: Layer, new: Layer) -> None:
-        """Put `new` in the place of `old`. It must give each blob of `old` that is in use."""
-        self._unlink(old, kept=new.outputs)
-        self._link(new)
-        self._layers[self._layers.index(old)] = new
+    def replace(self, old: Layer, *new: Layer) -> None:
+        """Put layers in the place of `old`. They must give each blob of `old` that is in use."""
+        self._unlink(old, kept=[blob for layer in new for blob in layer.outputs])
+        for layer in new:
+            self._link(layer)
+        index = self._layers.index(old)
+        self._layers[index : index + 1] = new
 
     def remove(self, layer: Layer) -> None:
         """Drop a layer whose outputs nothing reads."""

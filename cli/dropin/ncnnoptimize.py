@@ -5,7 +5,7 @@ from typing import Annotated
 
 import typer
 
-from ...quant.optimize import optimize_and_count
+from ...quant.optimize import Options, optimize_and_count
 from ...quant.optimize.sections import section
 from ...runtime.errors import DataError
 from ...runtime.files import check_outputs
@@ -31,6 +31,9 @@ def ncnnoptimize(
         list[str] | None,
         typer.Option(metavar="NAME", help="An inner blob that your app extracts: it stays as is."),
     ] = None,
+    for_int8: Annotated[
+        bool, typer.Option("--for-int8", help="Also make the rewrites that pay only in int8.")
+    ] = False,
 ) -> None:
     """Fold, fuse and drop layers, without changing what the model computes."""
     if flag not in _FP16_BY_FLAG:
@@ -46,7 +49,7 @@ def ncnnoptimize(
         read_weights(graph, in_bin)
     if cut_start:
         graph = section(graph, cut_start, cut_end)
-    optimized, counts = optimize_and_count(graph, keep_blob or ())
+    optimized, counts = optimize_and_count(graph, keep_blob or (), None, Options(for_int8=for_int8))
     write_ncnn(optimized, out_param, out_bin, fp16=_FP16_BY_FLAG[flag])
     for change, count in counts.items():
         typer.echo(f"{count:5} {change}")

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from ...quant.convert import convert
-from ...quant.optimize import optimize
+from ...quant.optimize import Options, optimize
 from ...quant.plan.imported_scales import stored_decisions
 from ...quant.plan.plan import make_plan
 from ...runtime.files import check_outputs
@@ -49,7 +49,7 @@ def onnx2ncnn(
     imported = read_onnx(model, shapes=shapes.get("") or shapes, check=check, **part.part())
     for line in imported.notes:
         note(line)
-    graph = optimize(imported.graph, scaled=imported.scales)
+    graph = optimize(imported.graph, options=Options(scaled=imported.scales))
     if imported.scales:
         plan = make_plan(graph, stored_decisions(imported.graph, graph, imported.scales))
         graph = convert(graph, plan)

@@ -77,7 +77,7 @@ def recognise_swish(editor: Editor, layer: Layer) -> bool:
                 editor.replace(layer, swish)
             else:
                 # This factor will usually cancel against a division that follows.
-                swish.outputs = [middle := editor.graph.unused_name(f"{output}_unit")]
+                swish.outputs = [middle := editor.new_name(f"{output}_unit")]
                 factor = scalar_op(middle, middle, output, Binary.MUL, ramp.height)
                 editor.replace(layer, swish, factor)
             return True
@@ -97,6 +97,32 @@ def _fused_form(layer: Layer) -> tuple[Activation, tuple[float, ...]] | None:
         case HardSwish():
             return Activation.HARD_SWISH, (layer.alpha, layer.beta)
     return None
+
+
+def _standalone_form(layer: Weighted, name: str, source: str, output: str) -> Layer:
+    wiring, params = (name, [source], [output]), layer.activation_params
+    match layer.activation_type:
+        case Activation.RELU:
+            return ReLU(*wiring)
+        case Activation.LEAKY_RELU:
+            return ReLU(*wiring, slope=params[0])
+        case Activation.CLIP:
+            return Clip(*wiring, min=params[0], max=params[1])
+        case Activation.SIGMOID:
+            return Sigmoid(*wiring)
+        case Activation.MISH:
+            return Mish(*wiring)
+    return HardSwish(*wiring, alpha=params[0], beta=params[1])
+
+
+def then_activation(editor: Editor, layer: Weighted, *steps: Layer) -> list[Layer]:
+    """`steps`, which give the output of `layer`, with its fused activation as a layer after."""
+    if not layer.activation_type:
+        return list(steps)
+    output = layer.outputs[0]
+    steps[-1].outputs = [linear := editor.new_name(f"{output}_linear")]
+    name = editor.new_name(f"{layer.name}_activation")
+    return [*steps, _standalone_form(layer, name, linear, output)]
 
 
 def fuse_activation(editor: Editor, layer: Layer) -> bool:

@@ -90,6 +90,27 @@ def _binary_affine(editor: Editor, layer: BinaryOp) -> Affine | None:
     return None
 
 
+def as_column_affine(editor: Editor, layer: Layer) -> Affine | None:
+    """The layer as a scale and a shift along the last axis, as on the features of tokens."""
+    if (affine := as_affine(editor, layer)) and affine.is_scalar:
+        return affine
+    if not isinstance(layer, BinaryOp) or layer.with_scalar:
+        return None
+    for index in (1, 0):
+        value, source = editor.constant(layer.inputs[index]), layer.inputs[1 - index]
+        if value is not None and _lies_along_columns(value, editor.shape(source)):
+            with np.errstate(all="ignore"):
+                return _operation(layer.op_type, source, value, constant_first=index == 0)
+    return None
+
+
+def _lies_along_columns(value: Array, x: PartialShape) -> bool:
+    if len(x) < 2 or not value.size == value.shape[-1] == x[-1]:
+        return False
+    # ncnn lays a vector along the first axis whenever that happens to have its length.
+    return value.ndim == len(x) or (value.ndim == 1 and x[0] not in (None, value.size))
+
+
 def _lies_along_channels(value: Array, x: PartialShape) -> bool:
     return value.ndim <= len(x) and value.size == len(value) == x[0]
 
@@ -124,7 +145,7 @@ def affine_layers(editor: Editor, affine: Affine, last: Layer) -> list[Layer]:
         return [scalar_op(name, source, output, Binary.ADD, shift)]
     channels = (*editor.shape(source), None)[0] if affine.is_scalar else affine.scale.size
     if channels is None:
-        middle = editor.graph.unused_name(f"{output}_scaled")
+        middle = editor.new_name(f"{output}_scaled")
         return [
             scalar_op(middle, source, middle, Binary.MUL, scale),
             scalar_op(name, middle, output, Binary.ADD, shift),

@@ -5,7 +5,7 @@ import math
 from ...runtime.layer import FLOAT_MAX, Layer, PartialShape
 from ...runtime.layers.arithmetic import Binary, BinaryOp
 from ...runtime.layers.elementwise import Clip
-from ...runtime.layers.joining import DeepCopy, Noop
+from ...runtime.layers.joining import Concat, DeepCopy, Noop
 from ...runtime.layers.pooling import Pooling
 from ...runtime.layers.regions import Padding
 from ...runtime.layers.shapes import Flatten, Permute, Reshape
@@ -34,6 +34,8 @@ def _passes_through(layer: Layer, x: PartialShape) -> bool:
     match layer:
         case Noop() | DeepCopy() | Split():
             return True
+        case Concat():
+            return len(layer.inputs) == 1
         case Permute():
             return layer.order_type == 0
         case Clip():

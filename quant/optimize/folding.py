@@ -8,7 +8,9 @@ import numpy as np
 from ...runtime.layer import Layer, PartialShape
 from ...runtime.layers.activations import Activation
 from ...runtime.layers.affine import fold_after, fold_before
+from ...runtime.layers.arithmetic import Scale
 from ...runtime.layers.convolution import Convolution, InnerProduct
+from ...runtime.layers.normalization import BatchNorm
 from ...runtime.layers.regions import Padding
 from ...runtime.layers.weighted import Weighted
 from .affine import Affine, affine_layers, as_affine, fits_fp16
@@ -25,7 +27,7 @@ def has_float_weights(layer: Layer | None) -> TypeGuard[Weighted]:
     return isinstance(layer, Weighted) and layer.has_stored_weight and not layer.is_int8
 
 
-def _fold(layers: Sequence[Weighted], fold: Callable[..., None], affine: Affine) -> bool:
+def fold_weights(layers: Sequence[Weighted], fold: Callable[..., None], affine: Affine) -> bool:
     """Fold into all of the layers, or into none if fp16 could not hold the new weights."""
     copies = [layer.copy() for layer in layers]
     with np.errstate(over="ignore"):
@@ -50,28 +52,34 @@ def fold_into_producer(editor: Editor, layer: Layer) -> bool:
         if on_rows or affine.scale.size != producer.num_output:
             return False
         # The filters of a group share one stored scale, which could not follow them all.
-        if producer.name in editor.scaled and producer.groups not in (1, producer.num_output):
+        if producer.name in editor.options.scaled and producer.groups not in (
+            1,
+            producer.num_output,
+        ):
             return False
-    if not _fold([producer], fold_after, affine):
+    if not fold_weights([producer], fold_after, affine):
         return False
     editor.absorb(layer, affine.source)
     return True
 
 
+def is_mild(affine: Affine) -> bool:
+    """Whether the layer after it is no worse off for taking it in."""
+    low, high = np.abs(affine.scale).min(), np.abs(affine.scale).max()
+    return bool(high <= low * _WIDEST_SPREAD and 1 / _FARTHEST_SCALE <= low <= _FARTHEST_SCALE)
+
+
 def fold_into_consumers(editor: Editor, layer: Layer) -> bool:
     """The same layers before convolutions or inner products, where all readers can take them."""
     affine = as_affine(editor, layer)
-    if not affine or layer.outputs[0] in editor.pinned:
-        return False
-    low, high = np.abs(affine.scale).min(), np.abs(affine.scale).max()
-    if high > low * _WIDEST_SPREAD or not 1 / _FARTHEST_SCALE <= low <= _FARTHEST_SCALE:
+    if not affine or layer.outputs[0] in editor.pinned or not is_mild(affine):
         return False
     readers = editor.graph.consumers(layer.outputs[0])
-    if any(reader.name in editor.scaled for reader in readers):
+    if any(reader.name in editor.options.scaled for reader in readers):
         return False
     x = editor.shape(affine.source)
     takers = [reader for reader in readers if _takes_affine(reader, affine, x)]
-    if len(takers) != len(readers) or not _fold(takers, fold_before, affine):
+    if len(takers) != len(readers) or not fold_weights(takers, fold_before, affine):
         return False
     return editor.bypass(layer, affine.source)
 
@@ -105,6 +113,18 @@ def merge_chain(editor: Editor, layer: Layer) -> bool:
     if len(layers) >= length:
         return False
     editor.replace(layer, *layers)
+    return True
+
+
+def scale_to_batch_norm(editor: Editor, layer: Layer) -> bool:
+    """On ARM, Scale has no fp16 kernel and BatchNorm has. Releases of 2024 misrun Scale there."""
+    if not isinstance(layer, Scale) or not layer.weights:
+        return False
+    zeros = np.zeros(layer.scale_data_size, np.float32)
+    weights = {"slope": layer.weights["scale"], "mean": zeros, "var": zeros + 1}
+    weights["bias"] = layer.weights.get("bias", zeros)
+    wiring = (layer.name, layer.inputs, layer.outputs)
+    editor.replace(layer, BatchNorm(*wiring, weights, channels=len(zeros)))
     return True
 
 

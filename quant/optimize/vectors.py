@@ -7,9 +7,10 @@ from ...runtime.layers.elementwise import Elementwise
 from ...runtime.layers.normalization import BatchNorm
 from ...runtime.layers.pooling import Pooling
 from ...runtime.layers.reduction import Reduce, Reduction
-from ...runtime.layers.shapes import NO_BATCH_AXIS, Flatten, Reshape
+from ...runtime.layers.shapes import Flatten, Reshape
 from .editor import Editor
 from .folding import has_float_weights
+from .layouts import has_fixed_shape
 
 _POOLING_TYPES: dict[int, int] = {Reduce.MEAN: Pooling.AVERAGE, Reduce.MAX: Pooling.MAX}
 
@@ -42,17 +43,12 @@ def reduction_to_pooling(editor: Editor, layer: Layer) -> bool:
 
 def drop_pixel_reshape(editor: Editor, layer: Layer) -> bool:
     """A Reshape of a vector to (c, 1, 1), where a vector would do."""
-    if not isinstance(layer, Reshape) or not _has_fixed_shape(layer):
+    if not has_fixed_shape(layer):
         return False
     source = layer.inputs[0]
     if layer.stated_shape[1:] != (1, 1) or len(x := editor.shape(source)) != 1:
         return False
     return _make_vector(editor, layer.outputs[0], x[0]) and editor.bypass(layer, source)
-
-
-def _has_fixed_shape(layer: Reshape) -> bool:
-    batchless = layer.input_batch_axis == layer.output_batch_axis == NO_BATCH_AXIS
-    return batchless and not layer.shape_expr and 0 not in layer.stated_shape
 
 
 def _make_vector(editor: Editor, blob: str, channels: int | None = None) -> bool:
@@ -91,7 +87,7 @@ def _ignores_shape(editor: Editor, layer: Layer, blob: str, channels: int | None
         is_image = len(x) == 3 and not _descends_from_pixel(editor, other)
         return is_image and channels is not None and x[0] == channels
     if isinstance(layer, Reshape):
-        return _has_fixed_shape(layer)
+        return has_fixed_shape(layer)
     return isinstance(layer, Flatten | InnerProduct)
 
 

@@ -205,6 +205,7 @@ class PReLU(Layer):
 @register
 class GLU(Layer):
     traced = True
+    keeps_rank = True
 
     axis = Int(0)
 

@@ -67,20 +67,24 @@ class Slice(Layer):
         if parts < len(self.outputs):
             raise self.error(f"it describes {parts} parts, but has {len(self.outputs)} outputs")
 
-    def forward(self, *inputs: Array) -> Sequence[Array]:
-        x = inputs[0]
-        axis = positive_axis(self, self.axis, x.shape) if x.ndim > 1 else 0
-        size, count = x.shape[axis], len(self.outputs)
-        cuts = [0]
+    def bounds(self, size: int) -> list[tuple[int, int]]:
+        """Where each part of an axis of this size starts and stops."""
+        count, cuts = len(self.outputs), [0]
         if self.indices:
             cuts += [*(n + size if n < 0 else n for n in self.indices[: count - 1]), size]
         else:
             for done, length in enumerate(self.slices[:count]):
                 share = (size - cuts[-1]) // (count - done)
                 cuts.append(cuts[-1] + (share if length == UNSET else length))
-        bounds = list(itertools.pairwise(cuts))
-        if not all(start < stop <= size for start, stop in bounds):
-            raise self.error(f"it cannot cut axis {axis} of its input {x.shape} at {cuts[1:]}")
+        return list(itertools.pairwise(cuts))
+
+    def forward(self, *inputs: Array) -> Sequence[Array]:
+        x = inputs[0]
+        axis = positive_axis(self, self.axis, x.shape) if x.ndim > 1 else 0
+        bounds = self.bounds(x.shape[axis])
+        if not all(start < stop <= x.shape[axis] for start, stop in bounds):
+            cuts = [stop for _, stop in bounds]
+            raise self.error(f"it cannot cut axis {axis} of its input {x.shape} at {cuts}")
         return [span(x, axis, start, stop) for start, stop in bounds]
 
 

@@ -104,7 +104,8 @@ class Gemm(BlockQuantizable):
         return np.expand_dims(y, 1) if self.output_N1M else y
 
     def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
-        return (None,) * (3 if self.output_N1M else 2)
+        width = self.constantN if self.constantB and not self.output_transpose else None
+        return (None, None, width) if self.output_N1M else (None, width)
 
     def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
         if self.constantA or self.constantB:

@@ -1,10 +1,11 @@
 """Layers that rescale a blob by statistics, stored or its own."""
 
 import math
+from collections.abc import Sequence
 
 import numpy as np
 
-from ..layer import Array, Float, Int, Layer, Shape, Weight, register
+from ..layer import Array, Float, Int, Layer, PartialShape, Shape, Weight, register
 from .axes import (
     along_channels,
     as_image,
@@ -134,6 +135,10 @@ class _InnerNorm(Layer):
         if self.affine and math.prod(x.shape[first:]) != self.affine_size:
             raise self.error(f"it normalizes ({self.affine_size},), but its input is {x.shape}")
         return _axes_from(first, x)
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        x = inputs[0]
+        return (x[0], self.affine_size) if len(x) == 2 and self.affine else x
 
     def inner_weight(self, name: str, x: Array) -> Array:
         return self.weights[name].reshape(x.shape[self.inner_axes(x)[0] :])

@@ -6,7 +6,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from ..layer import Array, Int, Shape, Weight, register
+from ..layer import Array, Int, PartialShape, Shape, Weight, register
 from .activations import sigmoid
 from .primitives import lookup, matmul, scan, whole_numbers
 from .products import ROWS, WHOLE, Matrix, SelfScaling, product
@@ -182,6 +182,9 @@ class Embed(SelfScaling):
     def weight_layout(self) -> list[Weight]:
         bias = [Weight("bias", (self.num_output,))] if self.bias_term else []
         return [self.matrices()[0].weight, *bias, *self.scale_layout()]
+
+    def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
+        return (None, self.num_output)
 
     def forward(self, *inputs: Array) -> Array:
         table, scale = self.stored(self.matrices()[0])

@@ -208,11 +208,11 @@ def test_values_beyond_fp16_are_reported():
     assert not quantized(three_layers()).record.notes
 
 
-def test_grouped_convolution_that_ncnn_corrupts_stays_float():
+def test_grouped_convolution_that_ncnn_corrupts_is_split():
     grouped = conv("b", "a", 16, 16, 3, ConvolutionDepthWise, group=2)
     graph = graph_of(conv("a", "x", 3, 16, **RELU), grouped)
     result = quantized(graph, all_int8=True)
-    assert list(result.record.float_layers) == ["b"]
+    assert [x.type_name for x in result.graph if x.is_int8] == ["Convolution"] * 3
     assert wheel_sqnr(graph, result.graph) > 35
 
 
@@ -288,7 +288,8 @@ def test_eq_improves_on_kl():
 
 def test_beyond_the_observed_samples_the_rest_still_count():
     data = [noise((3, 4, 4), seed) for seed in range(1300)]
-    result = quantized(graph_of(conv("a", "x", 3, 8), conv("b", "a", 8, 8)), data, all_int8=True)
+    graph = graph_of(conv("a", "x", 3, 8, **RELU), conv("b", "a", 8, 8))
+    result = quantized(graph, data, all_int8=True)
     assert result.plan.histograms["a"].total == 48 * result.record.fitted_samples > 48 * 1024
     assert result.record.output_sqnr_db["b"] > 33
 

@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from ncnnq.quant.optimize import optimize
+from ncnnq.quant.optimize import KERNEL_REWRITES, Options, optimize
 from ncnnq.runtime.formats import encode_ncnn
 from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.arithmetic import Binary
@@ -64,11 +64,20 @@ def chain(*layers):
     return graph_of(*layers)
 
 
-def optimized(*layers, shapes=IMAGES, keep=()):
-    """The layer types that are left, after checking in stock ncnn that no result has changed."""
-    graph = chain(*layers)
+def optimized(*layers, shapes=IMAGES, keep=(), rewrite=None, **options):
+    """The layer types that are left, after checking in stock ncnn that no result has changed.
+
+    Of the rewrites for ncnn's kernels, only the one named `rewrite` runs.
+    """
+    options = Options(without=KERNEL_REWRITES.keys() - {rewrite}, **options)
+    result = checked(chain(*layers), shapes, keep, options)
+    return " ".join(x.type_name for x in result if x.type_name not in ("Input", "Split"))
+
+
+def checked(graph, shapes=IMAGES, keep=(), options=None):
+    """The optimized graph. Each blob that keeps its name has kept its values in stock ncnn."""
     before = encode_ncnn(graph)
-    result = optimize(graph, keep, {"x": shapes[0]})
+    result = optimize(graph, keep, {"x": shapes[0]}, options)
     assert encode_ncnn(graph) == before
     assert result.input_names == graph.input_names
     outputs = [b for b in graph.output_names if graph.producer(b).type_name != "MemoryData"]
@@ -82,4 +91,4 @@ def optimized(*layers, shapes=IMAGES, keep=()):
                 assert actual[blob].shape == expected[blob].shape
             assert np.isfinite(expected[blob]).all()
             assert_close(actual[blob].ravel(), expected[blob].ravel(), 1e-4)
-    return " ".join(x.type_name for x in result if x.type_name not in ("Input", "Split"))
+    return result

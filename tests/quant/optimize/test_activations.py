@@ -24,7 +24,7 @@ ACTIVATIONS = [
         (lambda: conv("Deconvolution", kernel_w=2), (4, 5, 6)),
         (lambda: conv("DeconvolutionDepthWise", kernel_w=2, group=4), (4, 5, 6)),
         (lambda: conv("Convolution1D", kernel_w=2), (4, 5)),
-        (dense, (3, 4)),
+        (dense, (4,)),
     ],
 )
 def test_activations_fuse(make, shape, activation, params):

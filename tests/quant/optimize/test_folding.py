@@ -62,7 +62,7 @@ def test_folding_into_an_inner_product(name):
 
 def test_the_rows_of_a_matrix_are_not_an_inner_products_channels():
     square = [(CHANNELS, CHANNELS)]
-    assert optimized(dense(), batch_norm(), shapes=square) == "InnerProduct BatchNorm"
+    assert optimized(dense(), batch_norm(), shapes=square) == "Gemm BatchNorm"
     assert optimized(batch_norm(), dense(), shapes=square) == "BatchNorm InnerProduct"
 
 

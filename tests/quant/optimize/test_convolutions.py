@@ -1,0 +1,144 @@
+import numpy as np
+import pytest
+
+from support.optimizing import CHANNELS, batch_norm, binary, conv, layer, optimized
+
+WIDE = 64
+WIDE_IMAGES = [(WIDE, 5, 6), (WIDE, 3, 3)]
+DECONVOLVE = {"rewrite": "Deconvolution made Convolution", "shapes": WIDE_IMAGES}
+
+
+def deconv(**params):
+    return conv("Deconvolution", channels=WIDE, bias_term=1, **params)
+
+
+@pytest.mark.parametrize("seed", range(40))
+def test_any_deconvolution_is_a_convolution_and_a_shuffle(seed):
+    rng = np.random.default_rng(seed)
+    stride = rng.integers(1, 4)
+    params = {name: rng.integers(3, 7) for name in ("kernel_w", "kernel_h")}
+    params |= {f"pad_{side}": rng.integers(3) for side in ("left", "right", "top", "bottom")}
+    params |= {f"output_pad_{side}": rng.integers(stride) for side in ("right", "bottom")}
+    step = deconv(stride_w=stride, activation_type=seed % 2, **params)
+    result = optimized(step, for_int8=True, **DECONVOLVE).split()
+    assert result[0] == "Convolution"
+    assert ("PixelShuffle" in result) == (stride > 1)
+
+
+def test_a_deconvolution_without_overlap_needs_no_crop():
+    result = optimized(deconv(kernel_w=2, stride_w=2), for_int8=True, **DECONVOLVE)
+    assert result == "Convolution PixelShuffle"
+
+
+@pytest.mark.parametrize(
+    ("params", "options"),
+    [
+        ({}, {"for_int8": False}),
+        ({}, {"whole": ["layer0"]}),
+        ({"dilation_w": 2}, {}),
+        ({"stride_h": 3}, {}),
+        ({"stride_h": 1, "kernel_h": 1}, {}),
+    ],
+)
+def test_other_deconvolutions_stay(params, options):
+    step = deconv(**{"kernel_w": 4, "stride_w": 2} | params)
+    assert optimized(step, **{"for_int8": True} | options, **DECONVOLVE) == "Deconvolution"
+
+
+def test_groups_that_ncnn_cannot_run_in_int8_are_split():
+    def split(*after, outputs=16, **options):
+        form = {"channels": WIDE, "num_output": outputs, "kernel_w": 3, "bias_term": 1}
+        grouped = conv("ConvolutionDepthWise", group=2, activation_type=1, **form)
+        options = {"for_int8": True, "rewrite": "grouped convolutions split"} | options
+        return optimized(grouped, *after, shapes=WIDE_IMAGES, **options)
+
+    assert split() == "Slice Convolution Convolution Concat"
+    assert split(outputs=8) == split(for_int8=False) == "ConvolutionDepthWise"
+    assert split(whole=["layer0"]) == split(scaled=["layer0"]) == "ConvolutionDepthWise"
+    assert split(conv(channels=16)) == "ConvolutionDepthWise Convolution"
+
+
+def test_linear_convolutions_in_a_row_merge_where_that_is_less_work():
+    def merged(*steps, **options):
+        return len(optimized(*steps, rewrite="convolutions in a row merged", **options).split())
+
+    first = {"kernel_w": 3, "pad_left": 1, "stride_w": 2, "bias_term": 1}
+    assert merged(conv(**first), conv(bias_term=1, activation_type=1)) == 1
+    assert merged(conv(**first), conv(), whole=["layer0"]) == 2
+    assert merged(conv(activation_type=1), conv()) == merged(conv(), conv(pad_left=1)) == 2
+    assert merged(conv(num_output=1), conv(channels=1)) == 2
+
+
+def pyramid(*readers, order=("up", "skip"), resize_type=1, **options):
+    small = conv(num_output=WIDE, output="small")
+    up = layer("Interp", output="up", resize_type=resize_type, height_scale=2, width_scale=2)
+    skip = conv("Deconvolution", inputs=["x"], output="skip", kernel_w=2, stride_w=2)
+    steps = (small, up, skip, layer("Concat", list(order), "both"), *readers)
+    return optimized(*steps, rewrite="convolution moved before upsampling", **options)
+
+
+@pytest.mark.parametrize("order", [("up", "skip"), ("skip", "up"), ("skip", "up", "skip"), ("up",)])
+@pytest.mark.parametrize("resize_type", [1, 2, 3])
+def test_a_convolution_mixes_enlarged_channels_while_they_are_small(order, resize_type):
+    form = {"channels": WIDE + CHANNELS * (len(order) - 1), "inputs": ["both"], "bias_term": 1}
+    readers = (conv(activation_type=1, **form), conv(**form))
+    assert pyramid(*readers, order=order, resize_type=resize_type).count("Convolution Interp") == 2
+
+
+def test_upsampling_stays_before_a_window_or_a_blob_that_is_seen():
+    assert "BinaryOp" not in pyramid(conv(channels=WIDE + CHANNELS, kernel_w=3))
+    assert "BinaryOp" not in pyramid(conv(channels=WIDE + CHANNELS), keep=["both"])
+    assert "BinaryOp" not in pyramid(conv(channels=WIDE + CHANNELS, num_output=2 * WIDE))
+
+
+def head(outputs, **params):
+    form = {"channels": WIDE, "kernel_w": 3, "pad_left": 1, "inputs": ["x"]}
+    return conv(num_output=outputs, **form | params)
+
+
+def test_heads_of_one_blob_share_a_convolution():
+    def merged(*heads, **options):
+        rewrite = "sibling convolutions merged"
+        return optimized(*heads, shapes=WIDE_IMAGES, rewrite=rewrite, **options)
+
+    result = merged(head(2, activation_type=4), head(20, bias_term=1), head(8))
+    assert result == "Convolution Crop Sigmoid Crop Crop"
+    assert "Crop" not in merged(head(2), head(4, stride_w=2), head(4, pad_left=0))
+    assert "Crop" not in merged(head(2), head(4), whole=["layer1"])
+    assert "Crop" not in merged(head(128), head(128))
+
+
+PARALLEL = {"rewrite": "parallel branches merged"}
+
+
+@pytest.mark.parametrize("group", [1, 2, CHANNELS])
+def test_a_repvgg_block_is_one_convolution(group):
+    form = {"inputs": ["x"], "group": group}
+    steps = [
+        *(conv("ConvolutionDepthWise", kernel_w=3, pad_left=1, **form), batch_norm(output="a")),
+        *(conv("ConvolutionDepthWise", bias_term=1, **form), binary("ADD", ".", "a", output="b")),
+        *(batch_norm(inputs=["x"]), binary("ADD", "b", "."), binary("ADD", ".", "x")),
+    ]
+    assert optimized(*steps, layer("ReLU"), **PARALLEL) == "ConvolutionDepthWise"
+
+
+def test_only_branches_with_the_same_centre_merge():
+    def added(other, **params):
+        main = conv(kernel_w=3, pad_left=1, output="a", **params)
+        return optimized(main, conv(inputs=["x"], **other), binary("ADD", "a", "."), **PARALLEL)
+
+    assert added({"stride_w": 2}, stride_w=2) == "Convolution"
+    assert added({"kernel_h": 3, "pad_top": 1}) == "Convolution"
+    assert "BinaryOp" in added({"activation_type": 1})
+    assert "BinaryOp" in added({"kernel_w": 3, "pad_left": 2, "pad_right": 0, "pad_bottom": 0})
+    assert "BinaryOp" in added({"kernel_w": 3, "pad_left": 2, "dilation_w": 2})
+
+
+def test_a_shortcut_stays_exact_for_int8():
+    steps = (conv(kernel_w=3, pad_left=1), binary("ADD", ".", "x"))
+    assert optimized(*steps, for_int8=True, **PARALLEL) == "Convolution BinaryOp"
+
+
+def test_scale_becomes_batch_norm():
+    scale = layer("Scale", scale_data_size=CHANNELS, bias_term=1)
+    assert optimized(scale, rewrite="Scale made BatchNorm") == "BatchNorm"
