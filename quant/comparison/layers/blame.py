@@ -24,7 +24,7 @@ from ...reports.findings import LayerAnalysis, LayerError
 from ..checks import clipped_count
 from ..pair import Pair
 from .alignment import AlignedLayer, Aligner, noise_ratio, weights_differ
-from .cropping import crop_size, cropped
+from .cropping import CROPS, crop_size, cropped
 from .dequantization import dequantized, input_scales, with_clips, with_float_outputs
 from .matching import float_name, match_blobs
 from .stepping import Blobs, Stepper, net_of
@@ -32,7 +32,6 @@ from .stepping import Blobs, Stepper, net_of
 HISTOGRAM_BINS = 96
 # The sensitivity holds about this many of the float model's values. A larger picture is cropped.
 _MOST_VALUES = 2**26
-_MOST_CROPS = 2
 # The list of layers to keep float ends at this many, at a layer with less than this share of the
 # noise, or when this share of the noise is left.
 _MOST_KEPT, _LEAST_BLAME, _ENOUGH_LEFT = 8, 0.04, 0.25
@@ -117,7 +116,7 @@ def analyse_layers(
     if not any(x.is_quantized for x in pair.int8_graph):
         return LayerAnalysis(0, False, False, [], [], "", 0, 0)
     if crop := crop_size(pair, samples[0], _MOST_VALUES):
-        crops = map_samples(lambda x: cropped(x.inputs, crop), samples[:_MOST_CROPS], threads)
+        crops = map_samples(lambda x: cropped(x.inputs, crop), samples[:CROPS], threads)
         samples = open_samples(list(crops), pair.float_graph)
     analyser = _Analyser(pair, samples, threads)
     report = progress or (lambda *_: None)

@@ -11,18 +11,21 @@ from ..pair import Pair
 
 # Networks halve their input up to six times, and join what they have halved.
 _MULTIPLE = 64
+# This many pictures are cropped, and share the values that may be held.
+CROPS = 2
 
 
 def crop_size(pair: Pair, inputs: Mapping[str, Array], most_values: int) -> Size | None:
-    """A size at which the blobs hold `most_values`. None if they do, or if no other size runs."""
+    """None if one picture's blobs hold at most `most_values`, or if no other size runs."""
     sides = {array.shape[1:] for array in inputs.values()}
     if len(sides) > 1 or len(whole := sides.pop()) != 2:
         return None
     net = Net(pair.float_graph, 1)
     shapes = net.shapes({name: array.shape for name, array in inputs.items()})
-    ratio = math.sqrt(most_values / sum(map(math.prod, shapes.values())))
+    values = sum(map(math.prod, shapes.values()))
+    ratio = math.sqrt(most_values / (CROPS * values))
     height, width = (min(max(int(x * ratio) // _MULTIPLE, 1) * _MULTIPLE, x) for x in whole)
-    if ratio >= 1 or (height, width) == whole:
+    if values <= most_values or (height, width) == whole:
         return None
     smaller = {name: (len(array), height, width) for name, array in inputs.items()}
     theirs = {pair.int8_names[name]: shape for name, shape in smaller.items()}

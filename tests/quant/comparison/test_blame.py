@@ -146,7 +146,7 @@ def test_a_stepper_gives_a_models_blobs_and_holds_only_those_in_use():
 
 
 def test_a_large_picture_is_measured_in_its_middle_if_the_model_allows(monkeypatch):
-    monkeypatch.setattr(blame, "_MOST_VALUES", 19 * 64 * 128)
+    monkeypatch.setattr(blame, "_MOST_VALUES", 2 * 19 * 64 * 128)
     graph, picture = chain(2), noise((3, 128, 256))
     int8 = to_int8(graph, [picture])
     result = compare(graph, int8, [picture], layers=True, threads=1)
