@@ -11,10 +11,11 @@ from ..kernels.program import Encoding
 from ..kernels.target import Target
 from ..kernels.window import Window
 from ..layer import Array
-from .constants import derived
+from ..layers.primitives import INT8_MAX
+from .bounds import lowest_level
 from .lower_winograd import choose_tile_size, winograd_step
 from .nodes import Anchor, Convolution, Pool, Product, View
-from .packing import Columns, pack_depthwise, pack_depthwise_stacks, pack_panels
+from .packing import Columns, pack_depthwise, pack_depthwise_stacks, pack_panels, saturating_steps
 from .programs import Work
 from .sizes import if_larger, int64_array, is_free, larger, per_size, smaller
 from .steps import FLOATS, Argument, Format, Place, Step, natural_format, parts, vector_width
@@ -22,8 +23,8 @@ from .tiling import choose_columns, choose_rows, lookahead_pace
 
 Read = Callable[[View, Format], Place]
 
-# With inputs up to 255, larger weights could saturate the int16 pair sums of `pmaddubsw`.
-_LARGEST_WEIGHT_FOR_OFFSET_PAIRS = 64
+# Bytes are about a quarter quicker than int16, as long as few of their steps must be halved.
+_MOST_HALVED = 1 / 8
 # What one pass over the weights may read of the input, so that it stays in the core's cache.
 _SPAN_BYTES = 96 * 1024
 _MOST_TILES_PER_SPAN = 16
@@ -39,6 +40,8 @@ class _Walk(NamedTuple):
     tap_count: int
     run: int
     weight_row: int
+    # Single steps after the runs. Their offsets follow those of the taps.
+    extra_steps: int = 0
 
 
 class _Blocks(NamedTuple):
@@ -106,19 +109,22 @@ def _window_tile(width: int) -> int:
     return min((n for n in _WINDOW_TILES if n <= width), key=lambda n: parts(width, n) * (n + 1.5))
 
 
-def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Encoding]:
+def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Format]:
     """The quickest multiply that is exact for this layer, and the input that it needs."""
     weight, x = node.weight, node.views[0]
     if x.scale is None:
-        return "float", "f32"
+        return "float", FLOATS
     if target.byte_dot == "smmla" and node.shape[0] * node.shape[1] > 1:
-        return "octets", "s8"
+        return "octets", natural_format(x)
     if x.node.nonnegative or not needs_unsigned_input(target):
-        return "bytes", "s8"
+        return "bytes", natural_format(x)
     if target.byte_dot == "vnni":
-        return "bytes", "u8"
-    peak = derived(weight, "peak", lambda: max(int(weight.max()), -int(weight.min())))
-    return ("bytes", "u8") if peak <= _LARGEST_WEIGHT_FOR_OFFSET_PAIRS else ("words", "s16")
+        return "bytes", Format("u8", x.scale, INT8_MAX)
+    offset = -lowest_level(x)
+    halved = saturating_steps(weight, weight.shape[2], offset)
+    if len(halved) <= _MOST_HALVED * weight[0].size / DEPTH["bytes"]:
+        return "bytes", Format("u8", x.scale, offset)
+    return "words", Format("s16", x.scale)
 
 
 def _columns(count: int, dot: Dot, target: Target) -> Columns:
@@ -127,11 +133,11 @@ def _columns(count: int, dot: Dot, target: Target) -> Columns:
 
 
 def _convolution_step(node: Convolution, work: Work, read: Read, target: Target) -> Step:
-    dot, encoding = _arithmetic(node, target)
+    dot, form = _arithmetic(node, target)
     x = node.views[0]
     if size := choose_tile_size(node, dot, target):
         return winograd_step(node, size, read(x, natural_format(x)), work, target)
-    source = read(x, Format(encoding, x.scale))
+    source = read(x, form)
     outputs, channels, kernel_h, kernel_w = node.weight.shape
     _, stride, dilation = node.window
     row, pixel, _ = source.strides
@@ -144,7 +150,9 @@ def _convolution_step(node: Convolution, work: Work, read: Read, target: Target)
         for x in range(0, kernel_w, merged)
     ]
     columns = _columns(outputs // node.groups, dot, target)
-    panels = pack_panels(node.weight, dot, columns, len(taps), offset_input=encoding == "u8")
+    can_saturate = form.offset and target.byte_dot == "maddubs"
+    halved = saturating_steps(node.weight, len(taps), form.offset) if can_saturate else []
+    panels = pack_panels(node.weight, dot, columns, len(taps), form.offset, halved)
     blocks = [
         [group * channel_bytes, (group * columns.blocks + block) * panels.block_bytes]
         + [group * columns.channels + first for first in firsts]
@@ -152,7 +160,10 @@ def _convolution_step(node: Convolution, work: Work, read: Read, target: Target)
         for block, firsts in enumerate(columns.firsts())
     ]
     run = CELL_BYTES[dot] * parts(merged * channels, DEPTH[dot])
-    walk = _Walk(row * stride[0], pixel * stride[1], len(taps), run, 0)
+    walk = _Walk(row * stride[0], pixel * stride[1], len(taps), run, 0, len(halved))
+    for step in halved:
+        tap, start = divmod(step * STEP_BYTES, run)
+        taps.append(taps[tap] + start)
     table = _Blocks(np.array(blocks, np.int64), len(blocks))
     return _gemm_step(node, work, dot, columns, (source, panels), taps, table, walk, target)
 
@@ -198,7 +209,7 @@ def _gemm_step(
     target: Target,
 ) -> Step:
     height, width, _ = node.shape
-    pixels, depth_bytes = height * width, walk.tap_count * walk.run
+    pixels, depth_bytes = height * width, walk.tap_count * walk.run + walk.extra_steps * STEP_BYTES
     rows = choose_rows(pixels, columns, dot, target)
     tiles = parts(pixels, rows)
     tiles_per_span = smaller(
@@ -218,8 +229,9 @@ def _gemm_step(
     kernel = Gemm(
         *(dot, rows, columns.vectors, columns.width, isinstance(node, Convolution), program),
         Unrolling.of(walk.run, dot, target),
-        has_one_tap=len(taps) == 1,
+        has_one_tap=walk.tap_count == 1,
         starts_at_zero=operands[0].format.encoding != "u8",
+        has_extra_steps=walk.extra_steps > 0,
     )
     registers = blocks.length * columns.vectors * columns.lanes // target.lanes
     return Step(

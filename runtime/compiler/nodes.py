@@ -173,6 +173,8 @@ class Pool(Anchor):
             )
             if all(max(at, size - inside - at) < taps for size, inside, at, taps in room):
                 inner = part.node if inner.fill < 0 else inner
+        # The node whose values are pooled, less a border that cannot show.
+        self.pooled: Node = inner
         self.nonnegative = inner.nonnegative
 
 

@@ -8,13 +8,14 @@ import numpy as np
 from ..kernels.calling import call
 from ..kernels.dots import DEPTH, Dot
 from ..kernels.pack import NumberType, Pack
-from ..kernels.program import UNSIGNED_OFFSET
 from ..kernels.target import Target
 from ..layer import Array
+from ..layers.primitives import INT8_MAX
 from .constants import aligned_empty, derived
 from .sizes import settled
 from .steps import Loadable, parts
 
+_INT16_MAX = 2**15 - 1
 WEIGHT_TYPE = {"float": np.float32, "words": np.int16, "bytes": np.int8, "octets": np.int8}
 
 
@@ -122,17 +123,39 @@ def panel_channels(columns: Columns, groups: int = 1) -> Array:
     return channels.astype(np.int32).reshape(groups * columns.blocks, -1)
 
 
-def pack_panels(
-    weight: Array, dot: Dot, columns: Columns, taps: int, offset_input: bool = False
-) -> Packing:
-    """From (outputs, channels, h, w) to `Gemm`'s blocks, which read `taps` runs, channels last.
-
-    The first row holds the initial sums, which cancel the offset of unsigned inputs.
-    """
+def panel_depth(weight: Array, dot: Dot, taps: int) -> Array:
+    """A packing's depth for (outputs, channels, h, w), read as `taps` runs with channels last."""
     runs = np.arange(weight[0].size).reshape(weight.shape[1], -1).T.reshape(taps, -1)
+    return in_cells(runs, DEPTH[dot])
+
+
+def saturating_steps(weight: Array, taps: int, offset: int) -> list[int]:
+    """The steps in which `pmaddubsw` could overflow the int16 that it adds two products in."""
+
+    def largest_pairs() -> Array:
+        depth = panel_depth(weight, "bytes", taps)
+        cells = weight.reshape(len(weight), -1)[:, depth] * (depth >= 0)
+        pairs = np.add(cells[..., ::2], cells[..., 1::2], dtype=np.int16)
+        return np.abs(pairs).max(axis=0).max(axis=1)
+
+    largest = derived(weight, ("largest pairs", taps), largest_pairs)
+    return np.flatnonzero(largest > _INT16_MAX // (INT8_MAX + offset)).tolist()
+
+
+def pack_panels(
+    weight: Array, dot: Dot, columns: Columns, taps: int, offset: int, halved: list[int]
+) -> Packing:
+    """`Gemm`'s blocks. The first row holds the initial sums, which cancel the inputs' `offset`.
+
+    The `halved` steps take one weight of each pair, and come again at the end for the other.
+    """
+    depth = panel_depth(weight, dot, taps)
+    if halved:
+        others = depth[halved]
+        depth[halved, 1::2] = others[:, ::2] = -1
+        depth = np.concatenate([depth, others])
     channels = panel_channels(columns, len(weight) // columns.channels)
-    factor = -UNSIGNED_OFFSET if offset_input else 0
-    return Packing(weight, WEIGHT_TYPE[dot], channels, in_cells(runs, DEPTH[dot]), factor)
+    return Packing(weight, WEIGHT_TYPE[dot], channels, depth, -offset)
 
 
 def pack_depthwise(weight: Array) -> Packing:

@@ -95,6 +95,8 @@ class Work:
             scale = place.format.scale if quantizes and place.format.scale != 1 else None
             stores.append(Store(register, how, quantizes, nonnegative, scales=scale is not None))
             arguments += words if scale is None else [*words, scale]
+            if quantizes and how.encoding == "u8":
+                arguments.append(place.format.offset)
         return Program(tuple(instructions), tuple(stores)), arguments
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from ..kernels.ir import BYTES
 from ..kernels.jit import Kernel
-from ..kernels.program import KIND, UNSIGNED_OFFSET, Encoding
+from ..kernels.program import KIND, Encoding
 from ..kernels.target import Target
 from ..layer import Array
 from ..layers.primitives import quantize
@@ -30,6 +30,8 @@ class Format(NamedTuple):
 
     encoding: Encoding
     scale: float | None = None
+    # What "u8" adds. Lower values, such as the border of a maximum, become 0.
+    offset: int = 0
 
     @property
     def item_bytes(self) -> int:
@@ -40,7 +42,7 @@ class Format(NamedTuple):
             with np.errstate(over="ignore"):
                 values = quantize(values, self.scale).astype(np.int16)
         if self.encoding == "u8":
-            values = values + UNSIGNED_OFFSET
+            values = np.maximum(values + self.offset, 0)
         return np.asarray(values, DTYPE[self.encoding])
 
 

@@ -87,7 +87,7 @@ def _add_byte_products(target: Target, sums: Value, x: Value, weights: Value) ->
     if has_sdot(target):
         return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, weights, x], I32, lanes)
     if target.byte_dot == "maddubs":
-        # The pair sums saturate at int16; the compiler picks this step only where they cannot.
+        # The pair sums saturate at int16; the compiler halves each step in which they could.
         name = "avx512.pmaddubs.w.512" if lanes == 16 else "avx2.pmadd.ub.sw"
         pairs = code.call(f"llvm.x86.{name}", [x, weights], I16, 2 * lanes)
         return sums + _pmaddwd(pairs, pairs.like(1))

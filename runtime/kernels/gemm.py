@@ -73,13 +73,13 @@ class Sums:
         if unrolling.has_whole_loads:
             # One index for all rows is cheaper than the pointer for each that LLVM prefers.
             with run.code.loop(start, stop, steps * cell, as_written=True) as offset:
-                self._add_steps([address + offset for address in inputs], steps)
+                self.add_steps([address + offset for address in inputs], steps)
                 if steps == 1:
                     ahead.advance()
         if unrolling.steps_left:
-            self._add_steps([address + stop for address in inputs], unrolling.steps_left)
+            self.add_steps([address + stop for address in inputs], unrolling.steps_left)
 
-    def _add_steps(self, inputs: Sequence[Value], count: int) -> None:
+    def add_steps(self, inputs: Sequence[Value], count: int) -> None:
         kind, lanes = sum_kind(self.dot), self.target.lanes
         # Integers lie in the arena, which has room for a load that goes past them.
         width = count if kind == FLOAT else lanes
@@ -200,10 +200,11 @@ class Gemm(NamedTuple):
     unrolling: Unrolling = Unrolling()
     has_one_tap: bool = False
     starts_at_zero: bool = False
+    has_extra_steps: bool = False
 
     def emit(self, code: Code, target: Target) -> None:
         source, weights, taps, blocks = (code.address() for _ in range(4))
-        row_stride, pixel_stride, tap_count, run, weight_row = code.integers(5)
+        row_stride, pixel_stride, tap_count, run, weight_row, extra_steps = code.integers(6)
         out_width, pixel_count, span, inner_count, blocks_inner = code.integers(5)
         panel_bytes, pace = code.integers(2)
         epilogue = Epilogue(code, self.program, self.width)
@@ -262,5 +263,9 @@ class Gemm(NamedTuple):
                     else:
                         with code.loop(0, tap_count) as tap:
                             sums.add_run(inputs, taps.word(tap), run, self.unrolling, ahead)
+                    if self.has_extra_steps:
+                        with code.loop(tap_count, tap_count + extra_steps) as tap:
+                            start = taps.word(tap)
+                            sums.add_steps([address + start for address in inputs], 1)
                     waiting.put(row, sums.values())
                 finish(pixel, count, channels)

@@ -11,10 +11,9 @@ from .functions import apply, as_number
 from .ir import BYTES, FLOAT, I8, I16, I32, PTR, Code, Value, Variable, interleave, join
 from .quantizing import Clamp, Quantizer
 
-# How a buffer holds its values. "u8" is int8 plus 128; "s16" is int8 widened.
+# How a buffer holds its values. "u8" is int8 plus an offset; "s16" is int8 widened.
 Encoding = Literal["f32", "i32", "s8", "u8", "s16"]
 KIND: dict[Encoding, str] = {"f32": FLOAT, "i32": I32, "s8": I8, "u8": I8, "s16": I16}
-UNSIGNED_OFFSET = 128
 
 
 class Access(NamedTuple):
@@ -32,7 +31,7 @@ class Access(NamedTuple):
 
 
 class Store(NamedTuple):
-    """Its arguments are its access's, then the scale if it `scales` before it quantizes."""
+    """Its arguments are its access's, then the scale if it `scales`, and the offset of "u8"."""
 
     register: int
     access: Access
@@ -110,10 +109,7 @@ class Output(NamedTuple):
     quantizer: Quantizer | None
 
     def encode(self, value: Value) -> Value:
-        if not self.quantizer:
-            return value
-        whole = self.quantizer(value, self.array.kind)
-        return whole ^ -UNSIGNED_OFFSET if self.array.access.encoding == "u8" else whole
+        return self.quantizer(value, self.array.kind) if self.quantizer else value
 
 
 class Channels(NamedTuple):
@@ -149,7 +145,8 @@ class Epilogue:
             name, *operands = self.program.instructions[register]
             if name not in ("maximum", "minimum") or operands[1] not in self.fixed:
                 scale = self.code.real() if store.scales else self.code.constant(1, FLOAT)
-                return Output(register, array, Quantizer(scale, clamps, store.nonnegative))
+                offset = self.code.integer() if store.access.encoding == "u8" else None
+                return Output(register, array, Quantizer(scale, clamps, store.nonnegative, offset))
             register = operands[0]
             clamps.insert(0, Clamp(name, self.fixed[operands[1]].lane(0)))
 

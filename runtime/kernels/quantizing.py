@@ -19,13 +19,18 @@ class Clamp(NamedTuple):
 class Quantizer:
     """Applies `clamps` in turn, then quantizes. What a NaN becomes depends on the CPU."""
 
-    def __init__(self, scale: Value, clamps: Sequence[Clamp], nonnegative: bool) -> None:
-        self.scale, self.nonnegative = scale, nonnegative
+    def __init__(
+        self, scale: Value, clamps: Sequence[Clamp], nonnegative: bool, offset: Value | None
+    ) -> None:
+        """An `offset` is added to make the result unsigned. Only x86 asks for one."""
+        self.scale, self.nonnegative, self.offset = scale, nonnegative, offset
         self.functions = {clamp.function for clamp in clamps}
         limits = [scale.like(-INT8_MAX), scale.like(INT8_MAX)]
         for function, bound in clamps:
             scaled = (bound * scale).max(-INT8_MAX).min(INT8_MAX)
             limits = [x.max(scaled) if function == "maximum" else x.min(scaled) for x in limits]
+        if offset:
+            limits = [limit.max(-offset.to(FLOAT)) for limit in limits]
         if scale.code.family == "arm":
             limits = [_rounded(limit).to(I8).splat(16).opaque() for limit in limits]
         self.low, self.high = limits
@@ -46,7 +51,8 @@ class Quantizer:
         whole = _rounded_on_x86(x) if x.code.family == "x86" else _rounded(x)
         # This clamp changes nothing, but it lets LLVM narrow with the CPU's saturating packs.
         limit = 2 ** (8 * BYTES[kind] - 1)
-        return whole.min(limit - 1).max(-limit).to(kind)
+        whole = whole.min(limit - 1).max(-limit).to(kind)
+        return whole + self.offset.to(I8).splat(x.width) if self.offset else whole
 
 
 def _rounded(x: Value) -> Value:

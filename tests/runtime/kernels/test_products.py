@@ -6,9 +6,12 @@ import numpy as np
 import pytest
 
 from ncnnq.runtime.compiler import lower_anchors
+from ncnnq.runtime.kernels.gemm import Gemm
+from ncnnq.runtime.kernels.target import TARGETS, host_targets
+from ncnnq.runtime.layers.activations import hard_swish, swish
 from ncnnq.runtime.layers.primitives import convolve, convolve_transposed, matmul, pool, quantize
 from support.graphs import noise
-from support.tracing import check_compiled, every_target, run_compiled
+from support.tracing import check_compiled, compile_function, every_target, run_compiled
 
 
 def integer_convolution(x, weight, stride, dilation, groups):
@@ -96,6 +99,52 @@ def test_sums_too_large_for_winograd_are_exact(target):
     x, weight = np.full((256, 26, 26), 127, np.int8), np.full((64, 256, 3, 3), 127, np.int8)
     (sums,) = run_compiled(lambda x: convolve(x, weight, (1, 1), (1, 1)), x, target=target)
     assert (sums == 127 * 127 * 256 * 9).all()
+
+
+GATES = {
+    "swish": swish,
+    "hard swish": lambda x: hard_swish(x, 1 / 6, 0.5),
+    "scaled sum": lambda x: (swish(x) + swish(x * 0.9)) * np.float32([[[0.25]], [[0.5]]] * 32),
+    "pooled": lambda x: pool(
+        np.pad(swish(x), ((0, 0), (1, 1), (1, 1)), constant_values=-3e38), (3, 3), (1, 1), "max"
+    ),
+    "padded": lambda x: np.pad(swish(x), ((0, 0), (1, 1), (1, 1)), constant_values=-1.0),
+    "unbounded": lambda x: x,
+}
+
+
+@pytest.mark.parametrize("gate", GATES.values(), ids=GATES)
+@pytest.mark.parametrize(("kernel", "dilation"), [(1, 1), (2, 1), (2, 2)])
+def test_signed_bytes_are_exact_with_a_few_large_pairs(gate, kernel, dilation):
+    if TARGETS["avx2"] not in host_targets():
+        pytest.skip("this CPU has no AVX2")
+    rng = np.random.default_rng(kernel)
+    # Where each gate is lowest, and far into both ends.
+    x = rng.choice(np.float32([-1.2785, -1.5, -50, 50]), (64, 7, 9))
+    x[:, :3, :4], x[:, 4:, 5:] = 50, -1.2785
+    weight = rng.integers(-64, 65, (24, 64, kernel, kernel), np.int8)
+    weight[3, 10:12, -1, -1], weight[20, 60:, 0, 0] = 127, -127
+    geometry = (1, 1), (dilation, dilation)
+
+    def function(x):
+        return convolve(quantize(gate(x), 40.0), weight, *geometry)
+
+    executable = compile_function(function, x, target=TARGETS["avx2"])
+    kernel = next(step.kernel for step in executable._steps if isinstance(step.kernel, Gemm))
+    assert (kernel.dot, kernel.has_extra_steps) == ("bytes", True)
+    with np.errstate(over="ignore"):
+        expected = integer_convolution(quantize(gate(x), 40.0), weight, *geometry, 1)
+    np.testing.assert_array_equal(executable.run([x], 1)[0], expected)
+
+
+@every_target
+def test_the_floats_around_each_tie_round_as_in_c(target):
+    ties = np.arange(-130, 130, dtype=np.float32) + 0.5
+    x = (ties.view(np.int32) + np.arange(-3, 4, dtype=np.int32)[:, None]).view(np.float32)
+    expected = np.trunc(x + np.copysign(0.5, x.astype(np.float64))).clip(-127, 127)
+    (actual,) = run_compiled(lambda x: quantize(x, 1.0), x, target=target)
+    np.testing.assert_array_equal(actual, expected)
+    np.testing.assert_array_equal(quantize(x, 1.0), expected)
 
 
 @every_target
