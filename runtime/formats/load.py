@@ -74,17 +74,23 @@ def import_model(
 
 def _import_onnx(path: Path, options: _Options) -> Imported:
     from .metadata import read_metadata
-    from .onnx import read_onnx
+    from .onnx import read_onnx, table_before_top_k
 
     try:
         return read_onnx(path, **vars(options))
     except NcnnqError as error:
+        metadata = read_metadata(path)
+        retry, notes = options, []
         # Where ncnn cannot leave the size free, the model's metadata may tell it.
-        settings = None if options.shapes else read_metadata(path).preprocessing
-        if settings and settings.shape:
+        if not options.shapes and metadata.preprocessing and metadata.preprocessing.shape:
+            retry = replace(retry, shapes=(metadata.preprocessing.for_images().shape or ())[::-1])
+        if metadata.end_to_end and not options.outputs and (table := table_before_top_k(path)):
+            retry = replace(retry, outputs=[table])
+            notes.append(f"ncnn has no TopK, so the model ends at {table}: all boxes and scores")
+        if retry is not options:
             with suppress(NcnnqError):
-                size = settings.for_images().shape or ()
-                return read_onnx(path, **vars(replace(options, shapes=size[::-1])))
+                imported = read_onnx(path, **vars(retry))
+                return replace(imported, notes=notes + imported.notes)
         raise error from None
 
 

@@ -45,11 +45,12 @@ from .elementwise import (
     where,
 )
 from .finish import finish
+from .gathering import as_numbers, embedding, is_ids, lookup
 from .layout import arrange, as_value, emit, reshape, squeeze, swap_last, transpose, unsqueeze
 from .recurrent import Cell, recurrent
 from .sizes import Dim, Inexpressible, NeedsShape, Size
 from .spatial import adaptive_pooling, convolution, deconvolution, dilated_pooling, pooling, resize
-from .transformer import as_numbers, attention, embedding, is_ids, lookup, rotary
+from .transformer import attention, rotary
 from .varying import filled, positions
 
 __all__ = [

@@ -20,9 +20,10 @@ from .portable import (
     spell_out,
     suits_gemm,
 )
-from .rewriting import rewrite
+from .rewriting import rewrite, share_repeats
 
 _RULES = (
+    share_repeats,
     fuse_multihead,
     fuse_sdpa,
     narrow_tokens,

@@ -12,6 +12,17 @@ from .layout import arrange
 Rule = Callable[[Builder, Layer], Value | None]
 
 
+def share_repeats(builder: Builder, layer: Layer) -> Value | None:
+    """An earlier layer that does the same to the same blobs, as each block's mask does."""
+    if layer.weights or not layer.inputs or len(layer.outputs) > 1:
+        return None
+    key = (layer.type_name, *layer.inputs, *sorted(layer.params.items()))
+    if key in builder.rearranged:
+        return builder.rearranged[key]
+    builder.rearranged[key] = builder.whole(layer.outputs[0])
+    return None
+
+
 def rewrite(builder: Builder, rule: Rule) -> None:
     """Try `rule` on each layer that the outputs need. It sees only the layers before that one."""
     old = builder.graph

@@ -73,6 +73,8 @@ class Size:
         return self if other == 0 else calculate("+", self, other)
 
     def __mul__(self, other: "Dim") -> "Dim":
+        if other == 0:
+            return other
         return self if other == 1 else calculate("*", self, other)
 
     __radd__, __rmul__ = __add__, __mul__

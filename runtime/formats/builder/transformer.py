@@ -1,81 +1,20 @@
-"""What transformers are made of: embeddings, attention and rotary positions.
+"""What transformers are made of: attention and rotary positions.
 
 Attention is written in its parts here. `multihead.py` finds it again, however it was spelled.
 """
 
 import math
-from typing import Any
 
 import numpy as np
 
-from ...layer import Array
-from ...layers.recurrent import Embed
-from ...layers.wiring import Input
 from .axes import concat, crop, softmax, tile
-from .core import FP16_WHOLE_NUMBERS, Operand, Value, apply
+from .core import Operand, Value, apply
 from .dense import matmul
-from .elementwise import binary, equal, greater, unary
+from .elementwise import binary, greater
 from .layout import arrange, as_value, emit, reshape, resized, swap_last, unsqueeze
 from .masks import MASKING
 from .sizes import Inexpressible, is_fixed, product
 from .varying import positions
-
-
-def is_ids(x: Value) -> bool:
-    """Whether `x` is an input that `embedding` has looked up."""
-    return any(isinstance(layer, Embed) for layer in x.builder.graph.consumers(x.blob))
-
-
-def as_numbers(x: Any) -> Any:
-    """Token ids as floats: they are fed as int32, which only Embed reads. All else stays."""
-    if not isinstance(x, Value) or not is_ids(x):
-        return x
-    readers = x.builder.graph.consumers(x.blob)
-    rows = max(layer.input_dim for layer in readers if isinstance(layer, Embed))
-    return embedding(x, np.arange(rows, dtype=np.float32))
-
-
-def embedding(ids: Value, table: Array) -> Value:
-    """`table[ids]`. An input that is looked up like this must be fed as int32."""
-    builder = ids.builder
-    if not isinstance(ids.producer, Input):
-        return lookup(table, ids)
-    if len(ids.long_axes) > 1:
-        raise Inexpressible(f"ncnn looks up one row of ids at a time, and these are {ids.shape}")
-    count, width = product(ids.stored), table[0].size
-    if len(ids.stored) > 1 and ids.stored[-1] != count:
-        raise Inexpressible(f"ncnn looks up a row of ids, and these are a column: {ids.shape}")
-    lookups = (layer for layer in builder.graph.consumers(ids.blob) if isinstance(layer, Embed))
-    same = [
-        layer for layer in lookups if np.array_equal(layer.weights["weight"].ravel(), table.ravel())
-    ]
-    if same:
-        rows = builder.whole(same[0].outputs[0])
-    else:
-        sizes = {"num_output": width, "input_dim": len(table), "weight_data_size": table.size}
-        rows = emit("Embed", [ids], (count, width), [(0,), (1,)], [table], (), **sizes)
-    shape = [dim if is_fixed(dim) else rows.shape[0] for dim in ids.shape]
-    return reshape(rows, [*shape, *table.shape[1:]])
-
-
-def lookup(table: Value | Array, indices: Value) -> Value:
-    """`table[indices]` for indices that are computed, as a product with rows of one 1 each.
-
-    No layer of ncnn turns floats into the int32 that Embed reads.
-    """
-    count = table.shape[0]
-    if isinstance(count, int) and count > FP16_WHOLE_NUMBERS:
-        raise Inexpressible(f"ncnn cannot pick by computed indices among {count} rows")
-    column = reshape(indices, (-1, 1))
-    if isinstance(count, int):
-        # Both a position and its negative form are this far from the middle between them.
-        middles = np.arange(count) - count / 2
-        hits = equal(unary("abs", binary("sub", column, middles)), count / 2)
-    else:
-        hits = equal(column, positions(indices.builder, count))
-    rows = reshape(table, (count, -1)) if isinstance(table, Value) else table.reshape(count, -1)
-    picked = matmul(hits, as_value(indices.builder, rows))
-    return reshape(picked, (*indices.shape, *table.shape[1:]))
 
 
 def attention(

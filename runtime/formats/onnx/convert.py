@@ -26,7 +26,7 @@ from . import operators as operators
 from .feeds import Feed, free_sizes, is_view, shape_advice
 from .folding import fold, is_random, measure, size_type
 from .number_types import result_type, type_of
-from .patterns import History, match
+from .patterns import PATTERNS, History, match
 from .registry import OPERATORS, convert_node
 from .source import MALFORMED, Source, attributes, initializers, name_of, operator_of, reads
 
@@ -112,10 +112,10 @@ class _Walk:
                     self._record(node, self._results(node))
                     continue
                 except (ModelError, *MALFORMED) as error:
-                    self.needs_shape |= isinstance(error, NeedsShape)
+                    self.needs_shape |= isinstance(error, NeedsShape) or self._reads_sizes(node)
                     malformed = "" if isinstance(error, ModelError) else "it is malformed: "
                     self.obstacles.append((node, f"{malformed}{error}"))
-            elif operator_of(node) not in (*OPERATORS, "If") and origins:
+            elif operator_of(node) not in (*OPERATORS, *PATTERNS, "If") and origins:
                 self.obstacles.append((node, _UNSUPPORTED))
             for name in known:
                 if isinstance(self.tensors[name], Value) and name in self.makers:
@@ -146,6 +146,11 @@ class _Walk:
         read = (self.origins.get(name, set()) for node, _ in self.obstacles for name in reads(node))
         found = {name for origins in read if origins <= small for name in origins}
         return sorted(found) if len(found) < len(self.feeds) else []
+
+    def _reads_sizes(self, node: NodeProto) -> bool:
+        """Whether it reads a tensor that would be a constant at a fixed input size."""
+        computed = (name for name in reads(node) if isinstance(self.tensors[name], Value))
+        return any(name not in self.origins for name in computed)
 
     def _origins(self, node: NodeProto) -> set[str]:
         if node.op_type in _MEASURING:

@@ -15,10 +15,11 @@ from onnx import (
 )
 
 from ...errors import DataError, suggestion
+from ...files import StrPath
 from ...layer import Array
 from ..builder import ncnn_name
 from ..imported import Constants, constant_in_shape, constants_by_name
-from .source import Source, pruned, widened
+from .source import Source, load_model, pruned, widened
 
 
 def start_at(source: Source, model: ModelProto, names: Sequence[str]) -> Source:
@@ -84,3 +85,11 @@ def _filling(
                 helper.make_node("ConstantOfShape", [shape], [item.name], value=fill),
             ]
     return []
+
+
+def table_before_top_k(path: StrPath) -> str | None:
+    """The candidates among which a detector without NMS picks: what it splits just before."""
+    nodes = load_model(path).graph.node
+    kinds = [node.op_type for node in nodes]
+    before = nodes[: kinds.index("TopK")] if "TopK" in kinds else []
+    return next((node.input[0] for node in reversed(before) if node.op_type == "Split"), None)

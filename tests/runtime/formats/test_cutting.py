@@ -91,3 +91,16 @@ def test_a_plugin_may_have_a_dot_in_its_name(with_unknown_ends, monkeypatch):
     graph = load_graph(with_unknown_ends, inputs=["a"])
     assert graph.producer("out").type_name == "my.Tail"
     assert Net(graph).run({"a": np.float32([1, 1])})["out"].tolist() == [-2, -3]
+
+
+def test_a_detector_without_nms_ends_before_it_picks_its_best_boxes(tmp_path):
+    body = """table = Tanh(x) boxes, scores = Split<axis=2>(table, parts)
+        y, places = TopK<axis=1>(scores, most)"""
+    model = parse("(float[1,20,6] x) => (float y)", body, parts=[4, 2], most=[5])
+    onnx.save(model, tmp_path / "plain.onnx")
+    with pytest.raises(ModelError, match="--outputs scores"):
+        load_graph(tmp_path / "plain.onnx")
+    facts = {"author": "Ultralytics", "task": "detect", "end2end": "True"}
+    onnx.helper.set_model_props(model, facts)
+    onnx.save(model, tmp_path / "yolo.onnx")
+    assert load_graph(tmp_path / "yolo.onnx").output_names == ["table"]

@@ -12,14 +12,15 @@ from ...builder import Operand
 from . import images, transformers
 from .history import History
 
-__all__ = ["History", "match"]
+__all__ = ["PATTERNS", "History", "match"]
 
-_PATTERNS: dict[str, tuple[Callable[[NodeProto, History], Operand | None], ...]] = {
+PATTERNS: dict[str, tuple[Callable[[NodeProto, History], Operand | None], ...]] = {
     "Add": (images.prelu, transformers.rotary),
     "Concat": (images.focus,),
     "Div": (transformers.norm,),
     "Expand": (images.needless_expand,),
-    "Gather": (transformers.table_rows,),
+    "GatherElements": (transformers.gather_along_one_axis,),
+    "GatherND": (transformers.gather_along_one_axis,),
     "IsNaN": (transformers.never_nan,),
     "Mul": (transformers.norm,),
     "Where": (transformers.masked_fill,),
@@ -27,7 +28,7 @@ _PATTERNS: dict[str, tuple[Callable[[NodeProto, History], Operand | None], ...]]
 
 
 def match(node: NodeProto, history: History) -> Operand | None:
-    for pattern in _PATTERNS.get(node.op_type, ()):
+    for pattern in PATTERNS.get(node.op_type, ()):
         if (result := pattern(node, history)) is not None:
             return result
     return None

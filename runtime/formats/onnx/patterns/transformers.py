@@ -9,11 +9,9 @@ from ....layer import FLOAT_MAX, Array
 from ... import builder as ncnn
 from ...builder import Operand, Value
 from ...builder.masks import HIDING
-from ...builder.sizes import is_fixed, product
+from ...builder.sizes import is_fixed
 from ..source import attributes
 from .history import History
-
-_KEEPING_ROW = ("Unsqueeze", "Squeeze", "Reshape", "Flatten", "Cast", "Expand")
 
 
 def _mean_square(root: str, history: History) -> tuple[str, list[int], float] | None:
@@ -120,40 +118,25 @@ def _half_table(name: str, x: Value, history: History) -> Operand | None:
     return ncnn.crop(table, -1, 0, half) if is_last else None
 
 
-def table_rows(node: NodeProto, history: History) -> Value | None:
-    """A table's rows at the positions of a sentence: a range, or the start of a stored list."""
-    table, indices = (history.tensors[name] for name in node.input)
-    if isinstance(table, Value) or not isinstance(indices, Value) or attributes(node).get("axis"):
+def gather_along_one_axis(node: NodeProto, history: History) -> Value | None:
+    """GatherND or GatherElements of a row, as transformers index a mask or a stored list."""
+    x, indices = (history.tensors[name] for name in node.input)
+    if not isinstance(indices, Value) or not isinstance(x, Value | np.ndarray):
         return None
-    name, offset = node.input[1], 0
-    while terms := history.inputs(name := history.behind(name, *_KEEPING_ROW), "Add"):
-        name, constant = sorted(terms, key=lambda term: history.scalar(term) is not None)
-        if not isinstance(step := history.scalar(constant), int):
-            return None
-        offset += step
-    made, rows = history.tensors[name], np.asarray(table)
-    if not isinstance(made, Value) or not len(made.long_axes) == len(indices.long_axes) == 1:
+    long = [axis for axis, size in enumerate(x.shape) if size != 1]
+    if len(long) != 1 or attributes(node).get("batch_dims"):
         return None
-    count = product(made.shape)
-    if history.inputs(name, "Range"):
-        start = history.scalar(history.inputs(name, "Range")[0])
-        if not isinstance(start, int) or not 0 <= start + offset < len(rows):
-            return None
-        rows = rows[start + offset :]
-    elif history.inputs(name, "Slice"):
-        stored = history.tensors[history.inputs(name, "Slice")[0]]
-        starts, steps = history.setting(name, 1, ""), history.setting(name, 4, "")
-        if not isinstance(stored, np.ndarray) or stored.size != max(stored.shape):
-            return None
-        if set(starts) != {0} or not set(steps) <= {1}:
-            return None
-        rows = rows[stored.ravel() + offset]
-    else:
+    row = ncnn.reshape(ncnn.as_numbers(x), [-1]) if isinstance(x, Value) else x.ravel()
+    if node.op_type == "GatherElements":
+        along = attributes(node).get("axis", 0) % x.ndim == long[0]
+        return ncnn.lookup(row, ncnn.as_numbers(indices)) if along else None
+    parts = [history.tensors[name] for name in history.inputs(node.input[1], "Concat")]
+    if len(parts) != x.ndim or indices.shape[-1] != x.ndim:
         return None
-    if count != product(indices.shape):
+    part = parts[long[0]]
+    if not isinstance(part, Value) or part.shape != (*indices.shape[:-1], 1):
         return None
-    kept = ncnn.crop(ncnn.as_value(made.builder, rows.reshape(len(rows), -1)), 0, 0, count)
-    return ncnn.reshape(kept, (*indices.shape, *rows.shape[1:]))
+    return ncnn.lookup(row, ncnn.squeeze(ncnn.as_numbers(part), [-1]))
 
 
 def masked_fill(node: NodeProto, history: History) -> Value | None:

@@ -104,7 +104,9 @@ def test_positions_that_are_counted_from_the_ids():
         m = Mul(c, real) w = Cast<to=7>(m) half = Div(w, two) at = Sub(half, one)
         placed = Gather(places, at) words = Gather(table, ids) y = Add(words, placed)"""
     model = parse("(int64[1,T] ids) => (float y)", body, **CONSTANTS)
-    check_feeds(model, {"ids": np.int64([[7, 49, 3, 1, 5, 2, 1, 1]])})
+    graph = check_feeds(model, {"ids": np.int64([[7, 49, 3, 1, 5, 2, 1, 1]])})
+    [split] = graph.with_splits().consumers("ids")
+    assert split.feature_mask & 2, "a phone would cast the int32 ids to fp16"
 
 
 def test_a_row_that_is_wholly_masked_keeps_its_values():
@@ -160,3 +162,26 @@ def test_gemm_is_written_only_for_a_release_that_runs_it_on_phones():
     model = parse(TOKENS, "a = MatMul(x, wq) y = Add(a, bq)", **CONSTANTS)
     found = kinds(check_import(model, *LENGTHS, release=20240102))
     assert (found["Gemm"], found["Convolution"]) == (0, 1)
+
+
+@pytest.mark.parametrize(
+    "picking",
+    [
+        "f = Flatten<axis=2>(b) seen = Gather(f, keys) g = Reshape(seen, row)",
+        """z = Mul(keys, zero) first = Unsqueeze(z, last) second = Unsqueeze(keys, last)
+        both = Concat<axis=-1>(first, second) g = GatherND(b, both)""",
+    ],
+)
+def test_masks_and_token_types_that_are_indexed_by_position(picking):
+    """As transformers 5 writes them, with either of PyTorch's exporters."""
+    body = f"""size = Shape(ids) n = Gather(size, one) r = Range(zero, n, one)
+        at = Unsqueeze(r, n0) t = GatherElements<axis=1>(types, at) typed = Gather(places, t)
+        words = Gather(table, ids) x = Add(words, typed)
+        b = Cast<to=9>(mask) keys = Reshape(r, row) {picking} o = Sub(unit, unit)
+        h = Where(g, o, lowest) {SEPARATE} {SCORES.replace(" s = ", " raw = ")} s = Add(raw, h)"""
+    guarded = "p0 = Softmax<axis=-1>(s) bad = IsNaN(p0) p = Where(bad, o, p0)"
+    body += MIX.replace("p = Softmax<axis=-1>(s)", guarded)
+    constants = CONSTANTS | {"types": [[1] * 24], "row": [1, 1, 1, -1], "last": [-1]}
+    model = parse("(int64[B,T] ids, int64[B,T] mask) => (float y)", body, **constants)
+    found = kinds(check_feeds(model, *sentences(1, 7)))
+    assert (found["MultiHeadAttention"], found["MatMul"]) == (1, 0)
