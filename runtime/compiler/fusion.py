@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable
 
-from .nodes import Anchor, Map, Node, Reduction
+from ..layer import Shape
+from .nodes import Anchor, Assembly, Constant, Map, Node, Reduction, View
 
 # A longer program would spill registers, and take long to compile.
 _MOST_NODES = 64
+_MOST_PARTS = 8
 
 
 class Group:
@@ -30,6 +32,35 @@ def reachable(outputs: Iterable[Node]) -> list[Node]:
             found.add(node)
             pending += [view.node for view in node.views]
     return sorted(found, key=lambda node: node.serial)
+
+
+def into_parts(node: Node, depth: int = 3) -> Node:
+    """The same values, with up to `depth` functions of a concatenation applied to its parts.
+
+    This is for a Scale or a BatchNorm before an int8 layer. The kernels that make the parts then
+    scale and quantize them, and the concatenation never exists in float.
+    """
+    if not isinstance(node, Map) or not depth:
+        return node
+    joined, *others = node.views
+    if not joined.is_whole or not all(isinstance(view.node, Constant) for view in others):
+        return node
+    assembly = into_parts(joined.node, depth - 1)
+    if not isinstance(assembly, Assembly) or assembly.fill is not None:
+        return node
+    if not 1 < len(assembly.views) <= _MOST_PARTS:
+        return node
+
+    def applied(part: View, start: Shape) -> View:
+        shape = part.layout.shape
+        boxes = {view: view.with_layout(view.layout.box(start, shape)) for view in others}
+        operands = [boxes.get(x, part) if isinstance(x, View) else x for x in node.operands]
+        result = Map(shape, node.function, operands)
+        return View(result, result.layout)
+
+    return Assembly(
+        node.shape, list(map(applied, assembly.views, assembly.starts)), assembly.starts
+    )
 
 
 def fuse(nodes: list[Node]) -> list[Group]:

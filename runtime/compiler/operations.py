@@ -7,6 +7,7 @@ import numpy as np
 
 from ..kernels.elementwise import Combine
 from ..layer import Array, Shape
+from .fusion import into_parts
 from .layout import Layout, broadcast_shapes, dense, dense_in_order
 from .nodes import Assembly, Constant, Map, Node, Reduction, Rows, Source, Untraceable, View
 
@@ -125,7 +126,7 @@ def _reshaped(x: View | float, shape: Shape) -> View | float | None:
 def quantize(view: View, scale: Operand) -> View:
     if isinstance(scale, View) or np.size(scale) > 1 or not 0 < np.min(scale) < math.inf:
         view, scale = elementwise("multiply", [view, scale]), 1.0
-    return View(view.node, view.layout, float(np.min(scale)))
+    return View(into_parts(view.node), view.layout, float(np.min(scale)))
 
 
 def lookup(indices: View, table: Array) -> View:

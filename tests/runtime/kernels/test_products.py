@@ -220,3 +220,17 @@ def test_winograd(monkeypatch, target, size, channels, outputs, side):
         )
         np.testing.assert_array_equal(exact, expected)
         np.testing.assert_allclose(rounded, expected, 0, 2e-5 * np.abs(expected).max())
+
+
+def test_a_scale_after_a_concatenation_needs_no_pass():
+    weights = [noise((count, 16, 1, 1), count) for count in (16, 24)]
+    gains, last = noise((40, 1, 1)), np.ones((8, 40, 1, 1), np.int8)
+
+    def function(x):
+        # Whole numbers keep the floats exact.
+        parts = [convolve(x, np.rint(weight), (1, 1), (1, 1)) for weight in weights]
+        return convolve(quantize(np.concatenate(parts) * gains + 0.25, 9.0), last, (1, 1), (1, 1))
+
+    x = np.rint(noise((16, 6, 7)))
+    check_compiled(function, x)
+    assert set(compile_function(function, x).kernel_names) == {"Transpose", "Gemm"}
