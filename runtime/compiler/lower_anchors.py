@@ -105,7 +105,7 @@ def _window_step(
 def _window_tile(width: int) -> int:
     """The windows of one tile share their loads, which longer tiles do more of."""
     if is_free(width):
-        return _WINDOW_TILES[0] if width >= _WINDOW_TILES[0] else 1
+        return next(n for n in _WINDOW_TILES if n <= width)
     return min((n for n in _WINDOW_TILES if n <= width), key=lambda n: parts(width, n) * (n + 1.5))
 
 
