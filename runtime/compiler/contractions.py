@@ -15,7 +15,7 @@ from .operations import constant, copy, pad, reshape, transpose, whole
 
 CHANNELS_LAST, CHANNELS_FIRST = (1, 2, 0), (2, 0, 1)
 _POINTWISE = Geometry((1, 1), (1, 1), (1, 1))
-# A row of the window is unrolled in the kernel.
+# The kernel for pooling and depthwise filters unrolls a row of the window.
 _WIDEST_WINDOW = 128
 
 
@@ -26,12 +26,12 @@ def _with_dense_rows(view: View) -> View:
     return view
 
 
-def _image(x: View, window: Geometry) -> tuple[View, Shape, Geometry]:
+def _image(x: View, window: Geometry, is_unrolled: bool = True) -> tuple[View, Shape, Geometry]:
     """`x` as (height, width, channels), the output's height and width, and the 2-D window."""
     if len(window.kernel) == 1:
         x = reshape(x, (x.layout.shape[0], 1, x.layout.shape[1]))
         window = Geometry(*((1, *values) for values in window))
-    if len(window.kernel) != 2 or window.kernel[1] > _WIDEST_WINDOW:
+    if len(window.kernel) != 2 or (is_unrolled and window.kernel[1] > _WIDEST_WINDOW):
         raise Untraceable
     positions = window_counts(x.layout.shape[1:], *window)
     return _with_dense_rows(transpose(x, CHANNELS_LAST)), positions, window
@@ -48,7 +48,7 @@ def convolve(x: View, weight: Array, stride: Shape, dilation: Shape, groups: int
     _check_types(x, weight.dtype == np.int8)
     if x.layout.shape[0] != weight.shape[1] * groups:
         raise ValueError(f"its filters take {weight.shape[1] * groups} channels")
-    image, positions, window = _image(x, Geometry(weight.shape[2:], stride, dilation))
+    image, positions, window = _image(x, Geometry(weight.shape[2:], stride, dilation), groups > 1)
     filters = weight if weight.ndim == 4 else weight[:, :, None]
     node = Convolution((*positions, len(weight)), image, filters, window, groups)
     return reshape(

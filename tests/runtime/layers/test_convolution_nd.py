@@ -7,6 +7,7 @@ from ncnnq.runtime.execution.reference import run_layer
 from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.geometry import SAME_LOWER, SAME_UPPER
 from support.graphs import check_against_wheel, fill_weights, noise
+from support.layers import check
 
 SHAPES = {1: (4, 11), 3: (4, 6, 7, 8)}
 PLAIN = [
@@ -76,3 +77,9 @@ def test_a_wrong_input_is_refused(shape):
     [layer] = fill_weights([make("Convolution", 1, 1, {"kernel_w": 3})])
     with pytest.raises(ModelError, match="4 channels"):
         run_layer(layer, [noise(shape)])
+
+
+def test_a_filter_as_long_as_an_audio_frame_is_compiled():
+    check(
+        "Convolution1D", (1, 640), num_output=6, kernel_w=256, stride_w=128, weight_data_size=1536
+    )
