@@ -6,6 +6,7 @@ import pytest
 
 from ncnnq.runtime import DataError, Layer, ModelError, Net, load_graph, write_ncnn
 from ncnnq.runtime.layer import LAYER_TYPES
+from support.exports import DETECT
 from support.graphs import noise
 from support.onnx_models import parse, run_onnxruntime
 from support.wheel import assert_close, run_wheel
@@ -100,7 +101,7 @@ def test_a_detector_without_nms_ends_before_it_picks_its_best_boxes(tmp_path):
     onnx.save(model, tmp_path / "plain.onnx")
     with pytest.raises(ModelError, match="--outputs scores"):
         load_graph(tmp_path / "plain.onnx")
-    facts = {"author": "Ultralytics", "task": "detect", "end2end": "True"}
+    facts = {key: str(value) for key, value in (DETECT | {"end2end": True}).items()}
     onnx.helper.set_model_props(model, facts)
     onnx.save(model, tmp_path / "yolo.onnx")
     assert load_graph(tmp_path / "yolo.onnx").output_names == ["table"]
