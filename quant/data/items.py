@@ -36,6 +36,9 @@ def is_tensor(value: Any) -> bool:
 
 def without_label(item: Any, inputs: Sequence[str]) -> Any:
     """The input of an (input, label) pair. For several inputs, the leading values by name."""
+    is_list_of_pairs = isinstance(item, list) and all(isinstance(x, tuple) for x in item)
+    if is_list_of_pairs and len(inputs) == 1:
+        return [without_label(pair, inputs) for pair in item]
     if not _holds_fields(item, len(inputs)):
         return item
     if len(inputs) == 1:

@@ -97,6 +97,7 @@ def stacked(samples, name="data"):
         Loader(lambda rows: [Tensor(X[rows]), Tensor([0, 1])]),
         Loader(lambda rows: [Tensor(X[rows]), Tensor(X[rows] + 1)]),
         Loader(lambda rows: [Tensor(X[rows])]),
+        Loader(lambda rows: [(Tensor(x), 0) for x in X[rows]]),
         Loader(lambda rows: (tuple(map(Tensor, X[rows])), ({}, {}))),
     ],
 )
