@@ -12,7 +12,7 @@ DETECT = {
     "task": "detect",
     "imgsz": [32, 48],
     "names": {0: "no", 1: "007", 2: "鱼"},
-    "args": {"batch": 1, "nms": False},
+    "args": {"batch": 1, "nms": None},
 }
 POSE = DETECT | {"task": "pose", "kpt_shape": [17, 3]}
 

@@ -31,7 +31,7 @@ _LITERALS |= {"kpt_shape", "kpt_names"}
 
 @dataclass(frozen=True)
 class _Arguments:
-    nms: bool = False
+    nms: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class _Export:
     imgsz: tuple[int, int] | None = None
     channels: int = 3
     kpt_shape: tuple[int, int] | None = None
-    end2end: bool = False
+    end2end: bool | None = None
     description: str = ""
     head: str = ""
     args: _Arguments = field(default_factory=_Arguments)
@@ -72,7 +72,7 @@ def read_ultralytics(model: Path) -> Metadata | None:
         _TASKS.get(export.task),
         class_names(export.names),
         export.kpt_shape,
-        export.end2end or export.args.nms,
+        bool(export.end2end or export.args.nms),
     )
 
 
