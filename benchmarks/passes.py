@@ -79,7 +79,9 @@ def main() -> None:
             if len(graphs) == 1:
                 continue
             runs = {
-                name: partial(StockNet(in_int8(x) if form == "int8" else x, args.threads).run, inputs)
+                name: partial(
+                    StockNet(in_int8(x) if form == "int8" else x, args.threads).run, inputs
+                )
                 for name, x in graphs.items()
             }
             times = interleaved_medians(runs, args.seconds, turns=3)

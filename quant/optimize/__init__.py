@@ -16,6 +16,7 @@ from . import (
     matrices,
     sequences,
     vectors,
+    windows,
 )
 from .editor import Editor, Options
 
@@ -51,7 +52,9 @@ SIMPLIFICATIONS: dict[str, Pass] = {
 # These suit a simplified graph to ncnn's kernels.
 KERNEL_REWRITES: dict[str, Pass] = {
     "1-D convolutions made 2-D": sequences.lift_sequences,
-    "Deconvolution made Convolution": convolutions.deconvolution_to_convolution,
+    "Deconvolution made Convolution": windows.deconvolution_to_convolution,
+    "stem made 3x3": windows.space_to_depth,
+    "large kernel separated": windows.separate_columns,
     "grouped convolutions split": convolutions.split_groups,
     "parallel branches merged": branches.merge_parallel,
     "convolutions in a row merged": convolutions.merge_serial,

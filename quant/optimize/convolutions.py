@@ -1,6 +1,5 @@
 """Passes that compute a convolution by others that ncnn runs faster, or can run in int8."""
 
-import math
 from collections.abc import Sequence
 from typing import TypeGuard, TypeVar
 
@@ -10,13 +9,8 @@ from ...runtime.compatibility.limits import PACK
 from ...runtime.layer import Array, Layer
 from ...runtime.layers.arithmetic import Binary, BinaryOp
 from ...runtime.layers.convolution import Convolution, ConvolutionDepthWise
-from ...runtime.layers.deconvolution import Deconvolution
-from ...runtime.layers.geometry import Pads
 from ...runtime.layers.interp import Interp
 from ...runtime.layers.joining import Concat, Slice
-from ...runtime.layers.regions import Crop
-from ...runtime.layers.shapes import Permute, Reshape
-from ...runtime.layers.shuffles import PixelShuffle
 from ...runtime.layers.weighted import Weighted
 from .activations import then_activation
 from .affine import fits_fp16
@@ -27,7 +21,7 @@ from .layouts import joins_channels
 W = TypeVar("W", bound=Weighted)
 
 # With fewer multiply-adds for each output than this, int8 gains less than copying the blob costs.
-_WORTH_A_COPY = 64
+WORTH_A_COPY = 64
 
 
 def is_dense(layer: Layer | None) -> TypeGuard[Convolution]:
@@ -55,81 +49,9 @@ def bias_of(layer: Weighted) -> Array:
     return layer.weights.get("bias", np.zeros(layer.num_output, np.float32))
 
 
-def set_pads(layer: Convolution, pads: Pads) -> None:
-    (layer.pad_top, layer.pad_bottom), (layer.pad_left, layer.pad_right) = pads
-
-
 def without_activation(layer: W) -> W:
     del layer.activation_type, layer.activation_params
     return layer
-
-
-def deconvolution_to_convolution(editor: Editor, layer: Layer) -> bool:
-    """Each position within a stride has its own taps. A convolution gives them all as channels."""
-    if type(layer) is not Deconvolution or not layer.has_stored_weight:
-        return False
-    (rows, columns), name = layer.stride, layer.name
-    is_sequence = rows == 1 and editor.shape(layer.outputs[0])[1] == 1
-    if layer.dilation != (1, 1) or any(layer.output_size) or min(map(min, layer.pads)) < 0:
-        return False
-    if (rows != columns and not is_sequence) or not editor.may_restructure(layer):
-        return False
-    weight = _phase_weights(layer.weights["weight"], layer.stride)
-    if columns > 1 and not (editor.options.for_int8 and weight[0].size >= _WORTH_A_COPY):
-        return False
-    geometry = zip(layer.kernel, layer.stride, layer.pads, layer.output_pads, strict=True)
-    borders = [_phase_border(*axis) for axis in geometry]
-    pads, cuts = tuple(x for x, _ in borders), tuple(x for _, x in borders)
-    bias = np.repeat(layer.weights["bias"], rows * columns) if layer.bias_term else None
-    convolution = set_weights(Convolution(name, layer.inputs), weight, bias)
-    convolution.kernel_h, convolution.kernel_w = weight.shape[2:]
-    convolution.activation_type = layer.activation_type
-    if layer.activation_params:
-        convolution.activation_params = layer.activation_params
-    set_pads(convolution, pads)
-    steps: list[Layer] = [convolution]
-    if rows > 1:
-        steps.append(PixelShuffle("", upscale_factor=rows))
-    elif columns > 1:
-        steps.append(Reshape("", w=-1, h=columns, c=layer.num_output))
-        steps.append(Permute("", order_type=1))
-        steps.append(Reshape("", w=-1, h=1, c=layer.num_output))
-    if any(map(any, cuts)):
-        ends = [-cut if cut else np.iinfo(np.int32).max for _, cut in cuts]
-        steps.append(Crop("", starts=[cut for cut, _ in cuts], ends=ends, axes=[1, 2]))
-    editor.replace(layer, *_chained(editor, layer, steps))
-    return True
-
-
-def _phase_weights(weight: Array, stride: Sequence[int]) -> Array:
-    """(outputs x rows x columns of a stride, inputs, taps down, taps across)"""
-    missing = [(0, -size % step) for size, step in zip(weight.shape[2:], stride, strict=True)]
-    whole = np.pad(weight, [(0, 0), (0, 0), *missing])
-    outputs, inputs, height, _ = whole.shape
-    taps = whole.reshape(outputs, inputs, height // stride[0], stride[0], -1, stride[1])
-    phases = taps[:, :, ::-1, :, ::-1].transpose(0, 3, 5, 1, 2, 4)
-    return phases.reshape(-1, *phases.shape[3:])
-
-
-def _phase_border(
-    kernel: int, stride: int, cut: tuple[int, int], output_pad: int
-) -> tuple[tuple[int, int], tuple[int, int]]:
-    """The convolution's pads on one axis, and what is then left to cut off its shuffled result."""
-    full = math.ceil(kernel / stride) - 1
-    surplus = (cut[0], cut[1] + -kernel % stride - output_pad)
-    before, after = (max(full - size // stride, 0) for size in surplus)
-    left = (surplus[0] - (full - before) * stride, surplus[1] - (full - after) * stride)
-    return (before, after), left
-
-
-def _chained(editor: Editor, old: Layer, steps: Sequence[Layer]) -> Sequence[Layer]:
-    """Wire the steps one after another, from the input of `old` to its output."""
-    source = old.inputs[0]
-    for step in steps:
-        step.name = step.name or editor.new_name(f"{old.name}_{step.type_name.lower()}")
-        output = old.outputs[0] if step is steps[-1] else editor.new_name(f"{step.name}_out")
-        step.inputs, step.outputs, source = [source], [output], output
-    return steps
 
 
 def split_groups(editor: Editor, layer: Layer) -> bool:
@@ -142,7 +64,7 @@ def split_groups(editor: Editor, layer: Layer) -> bool:
         return True
     if not editor.options.for_int8 or not editor.may_restructure(layer) or groups == 1:
         return False
-    if layer.num_output // groups % PACK or layer.weights["weight"][0].size < _WORTH_A_COPY:
+    if layer.num_output // groups % PACK or layer.weights["weight"][0].size < WORTH_A_COPY:
         return False
     readers = editor.graph.consumers(output)
     if output not in editor.pinned and all(map(is_dense, readers)):
@@ -212,7 +134,7 @@ def convolve_before_upsampling(editor: Editor, layer: Layer) -> bool:
     if not all(map(editor.may_restructure, readers)):
         return False
     # More channels to resize than before would cost what the smaller product saves.
-    if channels < _WORTH_A_COPY or sum(x.num_output for x in readers) > channels:
+    if channels < WORTH_A_COPY or sum(x.num_output for x in readers) > channels:
         return False
     index = parts.index(large)
     before, after = ([editor.channels(x) for x in xs] for xs in (parts[:index], parts[index + 1 :]))

@@ -1,48 +1,9 @@
-import numpy as np
 import pytest
 
 from support.optimizing import CHANNELS, batch_norm, binary, conv, layer, optimized
 
 WIDE = 64
 WIDE_IMAGES = [(WIDE, 5, 6), (WIDE, 3, 3)]
-DECONVOLVE = {"rewrite": "Deconvolution made Convolution", "shapes": WIDE_IMAGES}
-
-
-def deconv(**params):
-    return conv("Deconvolution", channels=WIDE, bias_term=1, **params)
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_any_deconvolution_is_a_convolution_and_a_shuffle(seed):
-    rng = np.random.default_rng(seed)
-    stride = rng.integers(1, 4)
-    params = {name: rng.integers(3, 7) for name in ("kernel_w", "kernel_h")}
-    params |= {f"pad_{side}": rng.integers(3) for side in ("left", "right", "top", "bottom")}
-    params |= {f"output_pad_{side}": rng.integers(stride) for side in ("right", "bottom")}
-    step = deconv(stride_w=stride, activation_type=seed % 2, **params)
-    result = optimized(step, for_int8=True, **DECONVOLVE).split()
-    assert result[0] == "Convolution"
-    assert ("PixelShuffle" in result) == (stride > 1)
-
-
-def test_a_deconvolution_without_overlap_needs_no_crop():
-    result = optimized(deconv(kernel_w=2, stride_w=2), for_int8=True, **DECONVOLVE)
-    assert result == "Convolution PixelShuffle"
-
-
-@pytest.mark.parametrize(
-    ("params", "options"),
-    [
-        ({}, {"for_int8": False}),
-        ({}, {"whole": ["layer0"]}),
-        ({"dilation_w": 2}, {}),
-        ({"stride_h": 3}, {}),
-        ({"stride_h": 1, "kernel_h": 1}, {}),
-    ],
-)
-def test_other_deconvolutions_stay(params, options):
-    step = deconv(**{"kernel_w": 4, "stride_w": 2} | params)
-    assert optimized(step, **{"for_int8": True} | options, **DECONVOLVE) == "Deconvolution"
 
 
 def test_groups_that_ncnn_cannot_run_in_int8_are_split():
