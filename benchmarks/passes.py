@@ -1,4 +1,4 @@
-"""Time each model in stock ncnn with and without each of the optimizer's rewrites that fires on it.
+"""Time each model in stock ncnn with and without each rewrite that fires on it.
 
     python benchmarks/passes.py CORPUS [--models NAME ...] [--seconds 0.4] [--threads 1]
 
@@ -78,12 +78,10 @@ def main() -> None:
             graphs = variants(graph, shapes, Options(for_int8=form == "int8"))
             if len(graphs) == 1:
                 continue
-            runs = {
-                name: partial(
-                    StockNet(in_int8(x) if form == "int8" else x, args.threads).run, inputs
-                )
-                for name, x in graphs.items()
-            }
+            if form == "int8":
+                graphs = {name: in_int8(x) for name, x in graphs.items()}
+            nets = {name: StockNet(x, args.threads) for name, x in graphs.items()}
+            runs = {name: partial(net.run, inputs) for name, net in nets.items()}
             times = interleaved_medians(runs, args.seconds, turns=3)
             best = times.pop(ALL)
             found = {name: best / x if name == WIDER else x / best for name, x in times.items()}

@@ -11,6 +11,16 @@ from .layers.attention import Attention
 from .layers.wiring import Input, Split
 
 
+def claim_name(stem: str, taken: set[str]) -> str:
+    """`stem`, with a number if that is among `taken`, to which it is then added."""
+    name, count = stem, 0
+    while name in taken:
+        count += 1
+        name = f"{stem}_{count}"
+    taken.add(name)
+    return name
+
+
 class Graph:
     """Layers in running order, joined by blob names.
 
@@ -105,14 +115,14 @@ class Graph:
                 pending += layer.inputs
         return [layer for layer in self._layers if layer in needed]
 
+    @property
+    def names(self) -> set[str]:
+        """Those of its blobs and its layers."""
+        return self._producers.keys() | {layer.name for layer in self._layers}
+
     def unused_name(self, stem: str) -> str:
         """A name that no blob and no layer has."""
-        taken = self._producers.keys() | {layer.name for layer in self._layers}
-        name, count = stem, 0
-        while name in taken:
-            count += 1
-            name = f"{stem}_{count}"
-        return name
+        return claim_name(stem, self.names)
 
     def copy(self) -> "Graph":
         """An independent graph that shares the weight arrays."""
@@ -161,13 +171,14 @@ class Graph:
     def with_splits(self) -> "Graph":
         """A copy in which each blob has at most one consumer, as ncnn requires."""
         graph = self.copy()
+        taken = graph.names
         for producer in graph:
             for blob in producer.outputs:
                 readers = graph.consumers(blob)
                 if len(readers) < 2:
                     continue
-                copies = [graph.unused_name(f"{blob}_copy{n}") for n in range(len(readers))]
-                split = Split(graph.unused_name(f"{blob}_split"), [blob], copies)
+                copies = [claim_name(f"{blob}_copy{n}", taken) for n in range(len(readers))]
+                split = Split(claim_name(f"{blob}_split", taken), [blob], copies)
                 if any(reader.type_name == "Embed" for reader in readers):
                     # Ids are int32. Keep ncnn from casting them to fp16 or bf16, or for a GPU.
                     split.feature_mask = 2 | 4 | 16

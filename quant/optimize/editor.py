@@ -5,7 +5,8 @@ from dataclasses import dataclass
 from typing import TypeVar
 
 from ...runtime.compatibility.limits import PACK
-from ...runtime.graph import Graph
+from ...runtime.compatibility.releases import DEFAULT_RELEASE
+from ...runtime.graph import Graph, claim_name
 from ...runtime.layer import Array, Layer, PartialShape, Shape
 from ...runtime.layers.arithmetic import GLU, BinaryOp
 from ...runtime.layers.convolution import Convolution, InnerProduct
@@ -29,6 +30,8 @@ class Options:
     for_int8: bool = False
     # The multiple to which channels are padded where that adds little: 16 suits AVX-512.
     pack: int = PACK
+    # The release of ncnn that must be able to run the result.
+    release: int = DEFAULT_RELEASE
     # The passes to leave out, by name.
     without: Collection[str] = ()
 
@@ -61,7 +64,7 @@ class Editor:
         # For a pass that works on many layers at once: those that this sweep has dealt with.
         self.visited: set[Layer] = set()
         self._positions: dict[Layer, int] = {}
-        self._names = {*graph.blob_names, *(layer.name for layer in graph)}
+        self._names = graph.names
         self.pinned = set(graph.input_names)
         for blob in keep_blobs:
             # This raises for a name that the model lacks.
@@ -147,12 +150,7 @@ class Editor:
 
     def new_name(self, stem: str) -> str:
         """A name that no blob or layer has or had, so that none changes its meaning."""
-        name, count = stem, 0
-        while name in self._names:
-            count += 1
-            name = f"{stem}_{count}"
-        self._names.add(name)
-        return name
+        return claim_name(stem, self._names)
 
     def may_restructure(self, layer: Layer) -> bool:
         """Whether the layer may be merged with another, or split."""

@@ -68,8 +68,8 @@ def merge_permutes(editor: Editor, layer: Layer) -> bool:
     if middle:
         moved = editor.rewired(middle, [source], editor.new_name(middle.outputs[0]))
         if isinstance(moved, Softmax):
-            # Releases before 20250503 pass over a Softmax of four axes.
-            if rank > 3 or not -rank <= moved.axis < rank:
+            # Old releases pass over a Softmax of four axes, and misrun one along the packed axis.
+            if rank > 3 or not -rank <= moved.axis < rank or before[moved.axis] == 0:
                 return False
             moved.axis, moved.fixbug0 = before[moved.axis], 1
         layers, source = [moved], moved.outputs[0]

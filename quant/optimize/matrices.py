@@ -15,6 +15,8 @@ from .folding import fold_weights, is_mild
 
 # The values of `constant_broadcast_type_C` for one number, and for one per column.
 _SCALAR_C, _ROW_C = 0, 4
+# The first releases in which every build runs a Gemm with a constant B: in float, and in int8.
+_GEMM_RELEASE, _INT8_GEMM_RELEASE = 20240410, 20241226
 
 
 def _as_inner_product(layer: Layer | None) -> InnerProduct | None:
@@ -53,6 +55,8 @@ def inner_product_to_gemm(editor: Editor, layer: Layer) -> bool:
     """InnerProduct is made for one vector: it tiles no rows, and has no VNNI or sdot kernel."""
     # An int8 Gemm could not keep stored scales.
     if not isinstance(layer, InnerProduct) or layer.is_int8 or layer.name in editor.options.scaled:
+        return False
+    if editor.options.release < (_INT8_GEMM_RELEASE if editor.options.for_int8 else _GEMM_RELEASE):
         return False
     x = editor.shape(layer.inputs[0])
     if len(x) != 2 or x[0] == 1 or x[1] != layer.num_input:

@@ -19,7 +19,7 @@ def test_two_permutes_are_one_or_none(first, second):
     assert result == ("Convolution" if undone else "Convolution Permute")
 
 
-@pytest.mark.parametrize("axis", [0, 1, 2, -1])
+@pytest.mark.parametrize("axis", [0, 1, -2])
 def test_a_softmax_between_permutes_takes_another_axis(axis):
     assert optimized(permute(3), layer("Softmax", axis=axis, fixbug0=1), permute(4)) == "Softmax"
 
@@ -32,6 +32,8 @@ def test_permutes_cancel_across_a_function_of_each_value():
 def test_permutes_stay_around_what_is_seen_or_minds_the_order():
     assert optimized(permute(1), permute(1), keep=["blob0"]) == "Permute Permute"
     assert optimized(permute(1), conv(kernel_w=2), permute(1)).count("Permute") == 2
+    across_packs = layer("Softmax", axis=2, fixbug0=1)
+    assert optimized(permute(5), across_packs, permute(5)) == "Permute Softmax Permute"
     softmax = layer("Softmax", axis=3, fixbug0=1)
     assert optimized(permute(1), softmax, permute(1), shapes=[(2, 3, 4, 5)]).count("Permute") == 2
 

@@ -33,6 +33,12 @@ def test_an_inner_product_that_flattens_or_has_stored_scales_stays():
     assert optimized(dense(), scaled=["layer0"], **ROWS) == "InnerProduct"
 
 
+def test_no_gemm_is_made_for_a_release_that_cannot_run_it():
+    assert optimized(dense(), release=20240102, **ROWS) == "InnerProduct"
+    assert optimized(dense(), release=20240820, **ROWS) == "Gemm"
+    assert optimized(dense(), release=20240820, for_int8=True, **ROWS) == "InnerProduct"
+
+
 @pytest.mark.parametrize(
     "params",
     [{}, {"transB": 0, "alpha": 0.5, "beta": 3}, {"constant_broadcast_type_C": -1}],

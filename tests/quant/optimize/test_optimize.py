@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from ncnnq.quant.optimize import PASSES, optimize, optimize_and_count
+from ncnnq.quant.optimize import PASSES, Options, optimize, optimize_and_count
 from ncnnq.runtime.errors import ModelError
 from ncnnq.runtime.formats import encode_ncnn, load_graph
 from support.corpus import ROOT, about, model_path, ncnn_model_names, needs_corpus
@@ -11,6 +11,7 @@ from support.optimizing import (
     batch_norm,
     binary,
     chain,
+    checked,
     conv,
     global_pool,
     layer,
@@ -55,6 +56,51 @@ def test_random_graphs_keep_their_results(seed):
         layers += random_block(rng, index, blobs)
         blobs += layers[-1].outputs
     optimized(*layers, keep=[blob for blob in blobs if rng.random() < 0.15])
+
+
+def random_branch(rng, channels, earlier):
+    """Layers that keep the blob's shape, at a channel count that ncnn's packs do not fit."""
+
+    def mix(inputs=channels, **params):
+        return conv(channels=inputs, num_output=channels, bias_term=1, **params)
+
+    other, window = str(rng.choice(earlier)), {"kernel_w": 3, "pad_left": 1}
+    halves = layer("Slice", slices=[-233, -233])
+    halves.outputs = left, right = [f"{earlier[-1]}_{side}" for side in ("left", "right")]
+    blocks = [
+        [mix()],
+        [mix(activation_type=rng.choice([1, 4]), **window)],
+        [mix(kind="ConvolutionDepthWise", group=channels, **window)],
+        [mix(kind="Deconvolution", **window)],
+        [mix(**window), binary("ADD", ".", other)],
+        [binary(rng.choice(["ADD", "MUL", "MAX"]), ".", other), layer("Sigmoid")],
+        [layer("Concat", [".", other]), mix(2 * channels)],
+        [layer("ShuffleChannel", group=2, reverse=rng.integers(2))],
+        [halves, layer("Concat", [left, right][:: rng.choice([1, -1])])],
+        [
+            halves,
+            layer("Swish", [right]),
+            layer("Concat", [left, right, "."]),
+            mix(channels * 3 // 2),
+        ],
+        [layer("Pooling", kernel_w=3, pad_left=1)],
+        [layer("Permute", order_type=1), layer("ReLU"), layer("Permute", order_type=1)],
+    ]
+    return blocks[rng.integers(len(blocks))]
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_graphs_keep_their_results_through_all_rewrites(seed):
+    rng = np.random.default_rng(seed)
+    channels = int(rng.choice([12, 14, 22, 28]))
+    layers, blobs = [conv(num_output=channels, output="start")], ["start"]
+    for index in range(6):
+        layers += random_branch(rng, channels, blobs)
+        layers[-1].outputs = [f"block{index}"]
+        blobs += layers[-1].outputs
+    keep = [blob for blob in blobs if rng.random() < 0.1]
+    options = Options(for_int8=seed % 2 == 0, pack=16 if seed % 3 else 8)
+    checked(chain(*layers, conv(channels=channels)), keep=keep, options=options)
 
 
 def test_it_counts_what_it_did():
