@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ..kernels.dots import CELL_BYTES, DEPTH, Dot, has_sdot, needs_unsigned_input
-from ..kernels.gemm import STEP_BYTES, Gemm, Unrolling
+from ..kernels.gemm import STEP_BYTES, Gemm
 from ..kernels.program import Encoding
 from ..kernels.target import Target
 from ..kernels.window import Window
@@ -19,7 +19,7 @@ from .packing import Columns, pack_depthwise, pack_depthwise_stacks, pack_panels
 from .programs import Work
 from .sizes import if_larger, int64_array, is_free, larger, per_size, smaller
 from .steps import FLOATS, Argument, Format, Place, Step, natural_format, parts, vector_width
-from .tiling import choose_columns, choose_rows, lookahead_pace
+from .tiling import choose_columns, choose_rows, choose_unrolling, lookahead_pace
 
 Read = Callable[[View, Format], Place]
 
@@ -228,7 +228,7 @@ def _gemm_step(
     program, words = work.bind()
     kernel = Gemm(
         *(dot, rows, columns.vectors, columns.width, isinstance(node, Convolution), program),
-        Unrolling.of(walk.run, dot, target),
+        choose_unrolling(walk.run, dot, target),
         has_one_tap=walk.tap_count == 1,
         starts_at_zero=operands[0].format.encoding != "u8",
         has_extra_steps=walk.extra_steps > 0,

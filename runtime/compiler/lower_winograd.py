@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..kernels.dots import DEPTH, Dot
-from ..kernels.gemm import STEP_BYTES, Unrolling
+from ..kernels.gemm import STEP_BYTES
 from ..kernels.ir import CACHE_LINE
 from ..kernels.target import Target
 from ..kernels.winograd import VARIANTS, Winograd
@@ -15,7 +15,7 @@ from .packing import WEIGHT_TYPE, Columns, Packing, in_cells, panel_channels
 from .programs import Work
 from .sizes import larger, per_size, settled
 from .steps import Place, Step, parts, vector_width
-from .tiling import choose_columns, choose_rows, lookahead_pace, product_cycles
+from .tiling import choose_columns, choose_rows, choose_unrolling, lookahead_pace, product_cycles
 
 _GEOMETRY = Geometry((3, 3), (1, 1), (1, 1))
 # Cycles per point of a tile, for a vector of inputs and for a vector of outputs.
@@ -107,7 +107,7 @@ def winograd_step(node: Convolution, size: int, source: Place, work: Work, targe
     program, words = work.bind()
     run = STEP_BYTES * parts(channels, DEPTH[dot])
     tile = rows, columns.vectors, columns.width
-    kernel = Winograd(size, dot, *tile, input_width, program, Unrolling.of(run, dot, target))
+    kernel = Winograd(size, dot, *tile, input_width, program, choose_unrolling(run, dot, target))
 
     tile_bytes = CACHE_LINE * (parts(points * run, CACHE_LINE) + 1)
     bytes_per_tile = tile_bytes + kernel.product_bytes(target)

@@ -2,7 +2,8 @@
 
 import functools
 
-from ..kernels.dots import DEPTH, Dot, spare_registers, step_cost, steps_per_load
+from ..kernels.dots import CELL_BYTES, DEPTH, Dot, spare_registers, step_cost, steps_per_load
+from ..kernels.gemm import Unrolling
 from ..kernels.ir import CACHE_LINE
 from ..kernels.target import Target
 from .packing import Columns
@@ -87,6 +88,13 @@ def _best_rows(pixels: int, columns: Columns, dot: Dot, target: Target) -> int:
         return cycles * (1 if rows == choices[-1] else 1.04)
 
     return min(choices, key=cost)
+
+
+def choose_unrolling(run: int, dot: Dot, target: Target) -> Unrolling:
+    steps, per_load = run // CELL_BYTES[dot], steps_per_load(dot, target)
+    if per_load == 1:
+        return Unrolling()
+    return Unrolling(steps >= per_load, None if is_free(run) else steps % per_load)
 
 
 def lookahead_pace(columns: Columns, tiles: int) -> int:

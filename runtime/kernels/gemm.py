@@ -14,19 +14,16 @@ from .target import Target
 
 STEP_BYTES = 4
 # The sums of several tiles wait on the stack, so that they share the start of the epilogue.
-_WAITING_BYTES = 3072
+# A frame should stay within a page, which Windows would otherwise want probed.
+_WAITING_BYTES = {"arm": 3072, "x86": 2048, "any": 2048}
 
 
 class Unrolling(NamedTuple):
     """How a run divides into loads of the input that serve `steps_per_load` steps each."""
 
     has_whole_loads: bool = True
-    steps_left: int = 0
-
-    @classmethod
-    def of(cls, run: int, dot: Dot, target: Target) -> "Unrolling":
-        steps, per_load = run // CELL_BYTES[dot], steps_per_load(dot, target)
-        return cls(steps >= per_load, int(steps % per_load))
+    # None if it is known only at run time.
+    steps_left: int | None = 0
 
 
 class Sums:
@@ -65,7 +62,7 @@ class Sums:
     ) -> None:
         """Add the products of the `run` bytes that lie `start` past each row's address."""
         steps, cell = steps_per_load(self.dot, self.target), CELL_BYTES[self.dot]
-        length = run - unrolling.steps_left * cell
+        length = run & -(steps * cell) if steps > 1 else run
         stop = start + length
         if steps == 1:
             # Counting up to zero saves the comparison, in a loop that is short.
@@ -76,7 +73,10 @@ class Sums:
                 self.add_steps([address + offset for address in inputs], steps)
                 if steps == 1:
                     ahead.advance()
-        if unrolling.steps_left:
+        if unrolling.steps_left is None:
+            with run.code.when(length < run), run.code.loop(stop, start + run, cell) as offset:
+                self.add_steps([address + offset for address in inputs], 1)
+        elif unrolling.steps_left:
             self.add_steps([address + stop for address in inputs], unrolling.steps_left)
 
     def add_steps(self, inputs: Sequence[Value], count: int) -> None:
@@ -211,7 +211,8 @@ class Gemm(NamedTuple):
         kind, register_bytes = sum_kind(self.dot), target.lanes * STEP_BYTES
         per_vector = -(-self.width // target.lanes)
         registers = self.vectors * per_vector
-        batch = self.rows * max(_WAITING_BYTES // (self.rows * registers * register_bytes), 1)
+        tile_bytes = self.rows * registers * register_bytes
+        batch = self.rows * max(_WAITING_BYTES[target.family] // tile_bytes, 1)
         waiting = Tile(code, kind, batch, registers, target.lanes)
         # Where the rows of the input follow on from each other, they are walked as one.
         is_flat = row_stride.equals(pixel_stride * out_width)
