@@ -1,7 +1,6 @@
 """Quantized models in QDQ form: back to float, keeping the scales that ncnn can use."""
 
-import math
-from collections import Counter, defaultdict
+from collections import Counter
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -17,18 +16,8 @@ from ...layers.weighted import Quantizable, per_channel
 from ..builder import ncnn_name
 from ..imported import StoredScales
 from .folding import fold, is_random
+from .saturation import Grid, Saturation
 from .source import Source, attributes, name_of, pruned, reads
-
-_BOUNDED = {
-    **dict.fromkeys(("Sigmoid", "HardSigmoid", "Softmax"), (0.0, 1.0)),
-    "Relu": (0.0, math.inf),
-    "Tanh": (-1.0, 1.0),
-}
-# Their values lie between those of their inputs, and 0.
-_WITHIN_RANGE = {
-    *("Identity", "Reshape", "Transpose", "Flatten", "Squeeze", "Unsqueeze", "Slice", "Split"),
-    *("Concat", "MaxPool", "AveragePool", "GlobalAveragePool", "Resize"),
-}
 
 
 class Quantized(NamedTuple):
@@ -39,30 +28,18 @@ class Quantized(NamedTuple):
     peaks: Array
 
 
-class _Grid(NamedTuple):
-    """The values that a quantized activation can take."""
-
-    step: float
-    low: float
-    high: float
-
-    @property
-    def is_symmetric(self) -> bool:
-        return abs(self.high / self.step - INT8_MAX) < 0.5 and self.low < -self.high + self.step / 2
-
-
 def dequantize(source: Source) -> tuple[Source, dict[str, Quantized] | None]:
     """The float model, and its quantized nodes by name. None if the model was float already."""
     if not any(node.op_type == "DequantizeLinear" for node in source.nodes):
         return source, None
     constants = dict(source.constants)
     makers = {name: node for node in source.nodes for name in node.output}
-    grids: dict[str, _Grid] = {}
+    grids: dict[str, Grid] = {}
     # The steps of each dequantized constant.
     steps: dict[str, Array] = {}
     quantized: dict[str, Quantized] = {}
     nodes = []
-    ranges = _Ranges(constants, source.opset)
+    saturation = Saturation(source, constants)
     for node in source.nodes:
         kind, first = node.op_type, next(iter(node.input), "")
         if all(name in constants for name in reads(node)) and _fold(node, constants, source.opset):
@@ -73,7 +50,7 @@ def dequantize(source: Source) -> tuple[Source, dict[str, Quantized] | None]:
             continue
         if kind == "DequantizeLinear" and (pair := _pair(node, makers, constants)):
             origin, grids[node.output[0]] = pair
-            node = ranges.clamp(origin, pair[1], node.output[0])
+            node = saturation.clamp(origin, pair[1], node)
         elif kind in ("Conv", "Gemm", "MatMul") and node.input[1] in steps:
             grid = grids.get(first)
             whole = np.abs(constants[node.input[1]] / steps[node.input[1]])
@@ -83,7 +60,7 @@ def dequantize(source: Source) -> tuple[Source, dict[str, Quantized] | None]:
             peaks = whole.reshape(len(whole), -1).max(axis=1).round()
             quantized[ncnn_name(name_of(node))] = Quantized(step, peaks)
         nodes.append(node)
-        ranges.follow(node)
+        saturation.follow(node)
     return pruned(replace(source, nodes=nodes, constants=constants)), quantized
 
 
@@ -151,7 +128,7 @@ def _steps(node: NodeProto, constants: dict[str, Array]) -> Array:
 
 def _pair(
     node: NodeProto, makers: dict[str, NodeProto], constants: dict[str, Array]
-) -> tuple[str, _Grid] | None:
+) -> tuple[str, Grid] | None:
     """The float tensor that `node` restores, and the grid that it was rounded to."""
     quantize = makers.get(node.input[0])
     while quantize and quantize.op_type in ("Cast", "Identity"):
@@ -172,57 +149,4 @@ def _pair(
     stated = attributes(quantize).get("output_dtype")
     limits = np.iinfo(helper.tensor_dtype_to_np_dtype(stated) if stated else zero.dtype)
     low, high = ((limit - zero.item()) * step.item() for limit in (limits.min, limits.max))
-    return quantize.input[0], _Grid(step.item(), low, high)
-
-
-class _Ranges:
-    """What is known of each tensor's range, so that only the clamps that can act are written."""
-
-    def __init__(self, constants: dict[str, Array], opset: int) -> None:
-        self.constants = constants
-        self.opset = opset
-        self.ranges: dict[str, tuple[float, float]] = defaultdict(lambda: (-math.inf, math.inf))
-        # For the output of a Relu or a Clip: its input.
-        self.unclamped: dict[str, str] = {}
-        self.written: dict[tuple[str, _Grid], str] = {}
-
-    def follow(self, node: NodeProto) -> None:
-        kind, settings = node.op_type, attributes(node)
-        if kind in _BOUNDED:
-            low, high = _BOUNDED[kind]
-        elif kind == "Clip" and all(name in self.constants for name in node.input[1:] if name):
-            given = zip(("min", "max"), node.input[1:], strict=False)
-            settings |= {key: self.constants[name].item() for key, name in given if name}
-            low, high = settings.get("min", -math.inf), settings.get("max", math.inf)
-        elif kind in _WITHIN_RANGE and settings.get("mode") != "cubic":
-            read = node.input if kind == "Concat" else node.input[:1]
-            lows, highs = zip(*(self.ranges[name] for name in read), strict=True)
-            low, high = min(*lows, 0), max(*highs, 0)
-        else:
-            return
-        self.ranges.update(dict.fromkeys(node.output, (low, high)))
-        if kind in ("Relu", "Clip"):
-            self.unclamped[node.output[0]] = node.input[0]
-
-    def clamp(self, origin: str, grid: _Grid, output: str) -> NodeProto:
-        """What is left of a rounding: a model is trained with its saturation, and relies on it."""
-        low, high = self.ranges[origin]
-        if low >= grid.low - grid.step and high <= grid.high + grid.step:
-            return helper.make_node("Identity", [origin], [output])
-        if (earlier := self.written.setdefault((origin, grid), output)) != output:
-            return helper.make_node("Identity", [earlier], [output])
-        bounds = {"min": grid.low, "max": grid.high}
-        if origin in self.unclamped:
-            # One Clip does for both, and can be fused into the layer before.
-            bounds = {
-                key: float(np.clip(bound, grid.low, grid.high))
-                for key, bound in zip(bounds, (low, high), strict=True)
-            }
-            origin = self.unclamped[origin]
-        if self.opset < 11:
-            return helper.make_node(
-                "Clip", [origin], [output], min=bounds["min"], max=bounds["max"]
-            )
-        named = {f"{output}#{key}": np.array(bound, np.float32) for key, bound in bounds.items()}
-        self.constants.update(named)
-        return helper.make_node("Clip", [origin, *named], [output])
+    return quantize.input[0], Grid(step.item(), low, high)

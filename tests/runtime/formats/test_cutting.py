@@ -97,7 +97,9 @@ def test_a_plugin_may_have_a_dot_in_its_name(with_unknown_ends, monkeypatch):
 def test_a_detector_without_nms_ends_before_it_picks_its_best_boxes(tmp_path):
     body = """table = Reshape(x, rows) boxes, scores = Split<axis=2>(table, parts)
         y, places = TopK<axis=1>(scores, most)"""
-    model = parse("(float[1,3,32,48] x) => (float y)", body, rows=[1, -1, 6], parts=[4, 2], most=[5])
+    model = parse(
+        "(float[1,3,32,48] x) => (float y)", body, rows=[1, -1, 6], parts=[4, 2], most=[5]
+    )
     onnx.save(model, tmp_path / "plain.onnx")
     with pytest.raises(ModelError, match="--outputs scores"):
         load_graph(tmp_path / "plain.onnx")

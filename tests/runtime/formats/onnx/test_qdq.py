@@ -120,3 +120,16 @@ def test_a_quantized_table_is_looked_up_as_floats():
     body = "q = Gather(table, ids) y = DequantizeLinear(q, step, zero)"
     model = parse("(int64[1,T] ids) => (float y)", body, table=table, step=0.1, zero=np.uint8(90))
     assert kinds(check_feeds(model, {"ids": np.int64([[3, 49, 0]])})) == {"Embed": 1}
+
+
+def test_an_activation_in_rounded_parts_is_still_one_layer():
+    def rounded(name, zero):
+        return f"""{name}q = QuantizeLinear({name}0, step, {zero})
+            {name} = DequantizeLinear({name}q, step, {zero}) """
+
+    body = f"p0 = Relu(x) {rounded('p', 'low')} n0 = Neg(x) {rounded('n', 'low')}"
+    body += f"m0 = Mul(n, slope) {rounded('m', 'mid')} y0 = Add(p, m) {rounded('y', 'mid')}"
+    constants = {"step": 0.031, "low": np.int8(-128), "mid": np.int8(3)}
+    slope = np.float32([-0.2, 0.3]).reshape(2, 1, 1)
+    model = parse("(float[1,2,5,5] x) => (float y)", body, slope=slope, **constants)
+    assert kinds(check_import(model, tolerance=0.02)) == {"PReLU": 1, "Clip": 1}
