@@ -141,7 +141,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     modes = parser.add_subparsers(dest="mode", required=True)
     x86, arm, rank, check = map(modes.add_parser, ("x86", "arm", "rank", "check"))
-    x86.add_argument("--seconds", type=float, default=75)
+    x86.add_argument("--seconds", type=float, default=70)
     arm.add_argument("--layers", type=int, default=6000)
     rank.add_argument("corpus", type=Path)
     rank.add_argument("--models", nargs="+", default=RANKED)

@@ -54,9 +54,9 @@ def least_times(plans: Sequence[Graph], size: Sequence[int], seconds: float) -> 
     least = [float("inf")] * len(nets)
     while True:
         for (index, net), _ in itertools.product(enumerate(nets), range(2)):
-            started = time.perf_counter()
+            started = time.thread_time()
             net.run(inputs)
-            least[index] = min(least[index], time.perf_counter() - started)
+            least[index] = min(least[index], time.thread_time() - started)
         if time.monotonic() > deadline:
             return least
 

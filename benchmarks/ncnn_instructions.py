@@ -2,8 +2,8 @@
 
     python benchmarks/ncnn_instructions.py MODEL.param --shape 224,224,3 --python "COMMAND"
 
-COMMAND starts a Python that has ncnn, under an emulator that prints `instructions N` to stderr at
-each getppid(): the number since the call before. docs/targets.md shows one for a Cortex-A76.
+COMMAND starts an AArch64 Python that has ncnn, under qemu with the plugin arm_counter.c.
+docs/targets.md shows one for a Cortex-A76.
 """
 
 import argparse
@@ -43,7 +43,7 @@ for param, inputs, before, outputs in jobs:
             times.append(time.perf_counter_ns() - started)
             os.getppid()
             assert not failed, param
-    print(min(times), flush=True)
+    print(min(times), "ns", flush=True)
 os._exit(0)
 """
 
@@ -57,7 +57,7 @@ class Job(NamedTuple):
     outputs: list[str]
 
 
-def _run(python: Sequence[str], jobs: Sequence[Job], runs: int) -> subprocess.CompletedProcess[str]:
+def _run(python: Sequence[str], jobs: Sequence[Job], runs: int) -> str:
     request = json.dumps([jobs, runs])
     # ncnn loads some layers on every core, and idle threads then spin for millions of instructions.
     environment = os.environ | {"OMP_THREAD_LIMIT": "1"}
@@ -65,19 +65,19 @@ def _run(python: Sequence[str], jobs: Sequence[Job], runs: int) -> subprocess.Co
         [*python, "-c", RUNNER], input=request, env=environment, capture_output=True, text=True
     )
     if done.returncode:
-        raise SystemExit(f"ncnn failed at job {len(done.stdout.split())}: {done.stderr[-300:]}")
-    return done
+        raise SystemExit(f"ncnn failed after {done.stdout.count('ns')} jobs: {done.stderr[-300:]}")
+    return done.stdout
 
 
 def count_instructions(python: Sequence[str], jobs: Sequence[Job]) -> list[int]:
-    counts = re.findall(r"^instructions (\d+)$", _run(python, jobs, 1).stderr, re.MULTILINE)
-    if len(counts) != 2 * len(jobs):
-        raise SystemExit("--python must print `instructions N` at each getppid()")
-    return [int(count) for count in counts[1::2]]
+    totals = [int(line) for line in _run(python, jobs, 1).splitlines() if line.isdigit()]
+    if len(totals) != 2 * len(jobs):
+        raise SystemExit("--python must run under qemu with the plugin arm_counter.c")
+    return [end - start for start, end in zip(totals[::2], totals[1::2], strict=True)]
 
 
 def time_nanoseconds(python: Sequence[str], jobs: Sequence[Job], runs: int) -> list[int]:
-    return [int(time) for time in _run(python, jobs, runs).stdout.split()]
+    return [int(time) for time in re.findall(r"(\d+) ns", _run(python, jobs, runs))]
 
 
 def model_job(param: Path, shape: Shape) -> Job:

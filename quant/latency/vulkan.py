@@ -12,6 +12,7 @@ from ...runtime.layers.weighted import Weighted
 from .cpu import FREE_LAYERS
 from .work import Mask, Work, precision, weight_count
 
+# The types that the wheel 1.0.20261020 runs on the GPU.
 _HAVE_SHADERS = {
     *("AbsVal", "BatchNorm", "BinaryOp", "Cast", "CELU", "Clip", "Concat", "Convolution"),
     *("Convolution1D", "ConvolutionDepthWise", "Crop", "Deconvolution", "DeconvolutionDepthWise"),
@@ -21,7 +22,7 @@ _HAVE_SHADERS = {
     *("Packing", "Padding", "Permute", "PixelShuffle", "Pooling", "PReLU", "PriorBox", "Quantize"),
     *("Reduction", "ReLU", "Reorg", "Requantize", "Reshape", "RMSNorm", "RotaryEmbed", "Scale"),
     *("SDPA", "SELU", "Shrink", "ShuffleChannel", "Sigmoid", "Slice", "Softmax", "Softplus"),
-    *("Split", "Swish", "TanH", "UnaryOp", "Unfold"),
+    *("Split", "Swish", "TanH", "Tile", "UnaryOp", "Unfold"),
 }
 
 # Round figures for a mid-range phone, in seconds. Nothing here is measured.
@@ -56,13 +57,13 @@ def falls_back(layer: Layer) -> bool:
 
 def count_work(layer: Layer, inputs: Sequence[Shape], output: Shape, takes_int8: bool) -> Work:
     work, kind = Work(), precision(layer)
-    if layer.type_name in FREE_LAYERS:
-        return work
     read, written = sum(map(math.prod, inputs)), math.prod(output)
     products: float = layer.multiply_adds(inputs, output)
     if falls_back(layer):
         work.add("fallback", calls=1, values=read + written)
         work.add(f"cpu_{kind}", products=products)
+        return work
+    if layer.type_name in FREE_LAYERS:
         return work
 
     size = 1 if layer.is_int8 else 2
@@ -78,7 +79,7 @@ def count_work(layer: Layer, inputs: Sequence[Shape], output: Shape, takes_int8:
             work.add("shader", calls=1, bytes=2 * read * size)
         if _takes_winograd(layer):
             products *= _WINOGRAD_PRODUCTS
-            # int8's transformed inputs are int16 and its sums int32: no quicker than fp16.
+            # int8 goes through int16 and int32 here, so it is no quicker than fp16.
             sum_size = 4 if layer.is_int8 else 2
             staged = 2 * _WINOGRAD_VALUES * (2 * read + sum_size * written)
             work.add("shader", calls=2, bytes=staged)
