@@ -26,7 +26,7 @@ from ..pair import Pair
 from .alignment import AlignedLayer, Aligner, noise_ratio, weights_differ
 from .cropping import CROPS, crop_size, cropped
 from .dequantization import dequantized, input_scales, with_clips, with_float_outputs
-from .matching import float_name, match_blobs
+from .matching import as_rewritten, float_name, match_blobs, name_as_read
 from .stepping import Blobs, Stepper, net_of
 
 HISTOGRAM_BINS = 96
@@ -118,12 +118,12 @@ def analyse_layers(
     if crop := crop_size(pair, samples[0], _MOST_VALUES):
         crops = map_samples(lambda x: cropped(x.inputs, crop), samples[:CROPS], threads)
         samples = open_samples(list(crops), pair.float_graph)
-    analyser = _Analyser(pair, samples, threads)
+    analyser = _Analyser(as_rewritten(pair, samples[0]), samples, threads)
     report = progress or (lambda *_: None)
     report("layers", 0, len(analyser.layers))
     layers = []
     for layer in analyser.measure_all():
-        layers.append(layer)
+        layers.append(replace(layer, float_name=name_as_read(layer.float_name, pair.float_graph)))
         report("layers", len(layers), len(analyser.layers))
     total = sum(layer.blame for layer in layers) or 1
     layers = [replace(layer, blame=layer.blame / total) for layer in layers]

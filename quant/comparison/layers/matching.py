@@ -3,14 +3,17 @@
 import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from itertools import chain
 
 import numpy as np
 
+from ....runtime.compatibility.limits import PACK
 from ....runtime.graph import Graph
 from ....runtime.layer import Array, Layer, Shape
 from ....runtime.layers.wiring import Input, Split
 from ....runtime.net import Net
+from ...optimize import KERNEL_REWRITES, Options, optimize
 from ..pair import Pair
 from .stepping import Stepper
 
@@ -25,6 +28,39 @@ _RESCALED = re.compile(r"_rescaled(_[0-9]+)?$")
 
 def is_rescaled(blob: str, float_graph: Graph) -> bool:
     return bool(_RESCALED.search(blob)) and not float_graph.has_blob(blob)
+
+
+def as_rewritten(pair: Pair, inputs: Mapping[str, Array]) -> Pair:
+    """The pair with its float model as `quantize` rewrites it, if the int8 one is more like that.
+
+    Padded, merged and split layers have no counterpart in the model as it was read.
+    """
+
+    def outline(graph: Graph) -> set[tuple[str, str, Shape]]:
+        weighted = (x for x in graph if x.has_int8_form)
+        return {(x.name, x.type_name, np.shape(x.weights.get("weight", ()))) for x in weighted}
+
+    def missing(graph: Graph) -> int:
+        return len(outline(pair.int8_graph) - outline(graph))
+
+    def optimized(options: Options) -> Graph:
+        shapes = {name: x.shape for name, x in inputs.items()}
+        return optimize(pair.float_graph, [*pair.outputs, *pair.measured], shapes, options)
+
+    if not missing(pair.float_graph):
+        return pair
+    best = min((optimized(Options(for_int8=True, pack=n)) for n in (PACK, 2 * PACK)), key=missing)
+    # Other optimizers only simplify, which the matching sees through.
+    others = (pair.float_graph, optimized(Options(without=KERNEL_REWRITES)))
+    return replace(pair, float_graph=best) if missing(best) < min(map(missing, others)) else pair
+
+
+def name_as_read(name: str | None, graph: Graph) -> str | None:
+    """The layers that the optimizer splits off another have its name, and a suffix."""
+    names = {x.name for x in graph}
+    while name and name not in names:
+        name = name.rpartition("_")[0]
+    return name or None
 
 
 def match_blobs(
