@@ -22,6 +22,8 @@ W = TypeVar("W", bound=Weighted)
 
 # With fewer multiply-adds for each output than this, int8 gains less than copying the blob costs.
 WORTH_A_COPY = 64
+# Groups with fewer outputs are quicker in float, as one layer, than in int8 as many.
+_WIDE_GROUP = 32
 
 
 def is_dense(layer: Layer | None) -> TypeGuard[Convolution]:
@@ -64,7 +66,8 @@ def split_groups(editor: Editor, layer: Layer) -> bool:
         return True
     if not editor.options.for_int8 or not editor.may_restructure(layer) or groups == 1:
         return False
-    if layer.num_output // groups % PACK or layer.weights["weight"][0].size < WORTH_A_COPY:
+    filters = layer.num_output // groups
+    if filters % PACK or filters < _WIDE_GROUP or layer.weights["weight"][0].size < WORTH_A_COPY:
         return False
     readers = editor.graph.consumers(output)
     if output not in editor.pinned and all(map(is_dense, readers)):

@@ -7,16 +7,16 @@ WIDE_IMAGES = [(WIDE, 5, 6), (WIDE, 3, 3)]
 
 
 def test_groups_that_ncnn_cannot_run_in_int8_are_split():
-    def split(*after, outputs=16, **options):
+    def split(*after, outputs=WIDE, **options):
         form = {"channels": WIDE, "num_output": outputs, "kernel_w": 3, "bias_term": 1}
         grouped = conv("ConvolutionDepthWise", group=2, activation_type=1, **form)
         options = {"for_int8": True, "rewrite": "grouped convolutions split"} | options
         return optimized(grouped, *after, shapes=WIDE_IMAGES, **options)
 
     assert split() == "Slice Convolution Convolution Concat"
-    assert split(outputs=8) == split(for_int8=False) == "ConvolutionDepthWise"
+    assert split(outputs=72) == split(outputs=16) == split(for_int8=False) == "ConvolutionDepthWise"
     assert split(whole=["layer0"]) == split(scaled=["layer0"]) == "ConvolutionDepthWise"
-    assert split(conv(channels=16)) == "ConvolutionDepthWise Convolution"
+    assert split(conv(channels=WIDE)) == "ConvolutionDepthWise Convolution"
 
 
 def test_linear_convolutions_in_a_row_merge_where_that_is_less_work():
