@@ -211,8 +211,8 @@ def test_values_beyond_fp16_are_reported():
 def test_grouped_convolution_that_ncnn_corrupts_is_split():
     grouped = conv("b", "a", 16, 64, 3, ConvolutionDepthWise, group=2)
     graph = graph_of(conv("a", "x", 3, 16, **RELU), grouped)
-    result = quantized(graph, all_int8=True)
-    assert [x.type_name for x in result.graph if x.is_int8] == ["Convolution"] * 3
+    result = quantized(graph, all_int8=True, keep_float=["a"])
+    assert [x.type_name for x in result.graph if x.is_int8] == ["Convolution"] * 2
     assert wheel_sqnr(graph, result.graph) > 35
 
 

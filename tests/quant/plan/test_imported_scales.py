@@ -20,7 +20,7 @@ def model_around(before, after="y = Identity(c)", groups=1):
     weight = np.random.default_rng(0).integers(-127, 128, (4, 4 // groups, 1, 1), np.int8)
     constants = {"w": weight, "w_step": 0.01, "step": STEP, "zero": np.int8(0), "two": 2.0}
     constants |= {"gamma": np.float32([3, -0.2, 0, 1]), "beta": (4,), "one": np.ones(4, "f")}
-    return parse("(float[1,4,5,5] x) => (float y)", body, offset=128.0, **constants)
+    return parse("(float[1,4,5,5] x) => (float y)", body, offset=32.0, **constants)
 
 
 def pixels(low, high, seed=0):
@@ -42,7 +42,7 @@ def assert_int8_and_right(graph, model, x):
 
 
 @pytest.mark.parametrize(
-    ("before", "low", "high"), [("a = Sub(x, offset)", 70, 190), ("a = Div(x, two)", -120, 120)]
+    ("before", "low", "high"), [("a = Sub(x, offset)", -28, 92), ("a = Div(x, two)", -120, 120)]
 )
 def test_a_shift_or_scale_before_a_stored_scale_stays(tmp_path, before, low, high):
     model = model_around(before)
