@@ -186,7 +186,7 @@ def times(cases: Sequence[Case]) -> None:
         seconds = [middle - start, time.perf_counter() - middle]
         inputs = {case.about["inputs"][0]: Preprocessing(**case.settings).load(case.calibration[0])}
         nets = [StockNet(load_graph(param), 2) for param in (ours, case.converted(table))]
-        medians = interleaved_medians({net: partial(net.run, inputs) for net in nets})
+        medians = interleaved_medians({net: partial(net.time, inputs) for net in nets})
         ms = [1e3 * median for median in medians.values()]
         return case.name, [*seconds, seconds[0] / seconds[1], *ms, ms[0] / ms[1]]
 

@@ -22,7 +22,7 @@ def race(
 ) -> tuple[float, float]:
     """The median seconds of ncnn at its best, and of ncnnq."""
     stock = [StockNet(graph, threads, options) for options in NCNN_SETTINGS]
-    runs = {net: functools.partial(net.run, inputs) for net in stock}
+    runs = {net: functools.partial(net.time, inputs) for net in stock}
     trial = interleaved_medians(runs, seconds / 5, turns=1)
     ours = functools.partial(Net(graph, threads).run, inputs)
     times = interleaved_medians({"ncnn": runs[min(trial, key=trial.get)], "ours": ours}, seconds)

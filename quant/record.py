@@ -1,5 +1,6 @@
 """What `quantize` did and measured, saved as JSON beside the model."""
 
+import hashlib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Literal
@@ -21,26 +22,48 @@ class Record:
     # The method that was asked for, and the one whose result was written.
     method: str = ""
     chosen: str = ""
+    # Methods other than `auto` fit on all samples, and so are checked on some of those.
     fitted_samples: int = 0
     held_back_samples: int = 0
+    checked_samples: int = 0
+    # `ncnn`, or `ncnnq` for a model with a custom layer that the wheel cannot hold.
+    checked_in: str = "ncnnq"
     # By output blob: the plain ratio of the written model.
     output_sqnr_db: dict[str, float] = field(default_factory=dict)
     # By method: the figure that decides, which takes each part of each output on its own scale.
     score_db: dict[str, float] = field(default_factory=dict)
     # That figure for the written model on a few samples: as on a PC, and with blobs in fp16.
     fp16_check_db: dict[str, float] = field(default_factory=dict)
+    # The oldest release of ncnn that runs the files.
+    oldest_release: int | None = None
     int8_share: float = 0.0
     int8_layers: int = 0
+    # The weights in float32, the files that the user gave, and the written .bin.
     float_bytes: int = 0
+    source_bytes: int | None = None
     bin_bytes: int = 0
+    # Of the written files, by `param` and `bin`.
+    sha256: dict[str, str] = field(default_factory=dict)
     # By layer name: why it is not int8.
     float_layers: dict[str, str] = field(default_factory=dict)
-    # The Scale layers that were added to the model.
+    # The layers that were added to the model, to scale a layer's input.
     added_layers: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
 
+    def is_for(self, weights: Path) -> bool:
+        """Whether this .bin is the one that was written. Another tool may have replaced it."""
+        if not self.bin_bytes:
+            return True
+        if not weights.is_file() or weights.stat().st_size != self.bin_bytes:
+            return False
+        return self.sha256.get("bin") in (None, sha256(weights.read_bytes()))
+
     def to_json(self) -> str:
         return to_json(self) + "\n"
+
+
+def sha256(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def record_path(model: StrPath) -> Path:
@@ -54,7 +77,8 @@ def read_record(path: StrPath) -> Record:
 
 def saved_preprocessing(model: StrPath) -> dict[str, Preprocessing]:
     """By input name, the preprocessing that `quantize` saved beside this model. Often none."""
-    path = record_path(model_path(model))
-    saved = read_record(path).preprocessing if path.is_file() else {}
+    param = model_path(model)
+    record = read_record(record_path(param)) if record_path(param).is_file() else None
+    saved = record.preprocessing if record and record.is_for(param.with_suffix(".bin")) else {}
     # Version 0.1.0 wrote raw pixels as no mean and no norm.
     return {name: x if x.states_values else replace(x, norm=(1,)) for name, x in saved.items()}

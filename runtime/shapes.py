@@ -6,7 +6,9 @@ A rewrite that relied on the shapes of one run could be wrong at another size.
 from collections.abc import Mapping
 
 from .graph import Graph
-from .layer import PartialShape, Shape
+from .layer import PartialShape, Passes, Shape
+from .layers.joining import Concat
+from .layers.recurrent import Embed
 from .layers.wiring import Input
 
 
@@ -44,4 +46,14 @@ def int8_blobs(graph: Graph) -> set[str]:
     for layer in graph:
         if layer.gives_int8(takes_int8=not blobs.isdisjoint(layer.inputs)):
             blobs.update(layer.outputs)
+    return blobs
+
+
+def id_blobs(graph: Graph) -> set[str]:
+    """The blobs that hold int32 ids on their way to an Embed."""
+    blobs: set[str] = set()
+    for layer in reversed(list(graph)):
+        moves_values = layer.passes & (Passes.VALUES | Passes.MOVED_GAIN)
+        if isinstance(layer, Embed) or (moves_values and not blobs.isdisjoint(layer.outputs)):
+            blobs.update(layer.inputs if isinstance(layer, Concat) else layer.inputs[:1])
     return blobs

@@ -1,7 +1,6 @@
 """`ncnnq bench`."""
 
 import functools
-import importlib.util
 from collections.abc import Callable
 from pathlib import Path
 from typing import Annotated
@@ -41,11 +40,10 @@ def bench(
         net = Net(graph, threads)
         profiles[path] = layer_times(net, inputs)
         runs[path, "ncnnq"] = functools.partial(net.run, inputs)
-        if importlib.util.find_spec("ncnn"):
-            try:
-                runs[path, "ncnn"] = functools.partial(StockNet(graph, net.threads, {}).run, inputs)
-            except ModelError as error:
-                note(f"{path}: {error}")
+        try:
+            runs[path, "ncnn"] = functools.partial(StockNet(graph, net.threads, {}).time, inputs)
+        except ModelError as error:
+            note(f"{path}: {error}")
 
     for path, profile in profiles.items():
         _print_profile(path, profile, layers)
@@ -59,8 +57,6 @@ def bench(
             if model == path
         ]
         typer.echo("   ".join([f"  {path!s:<{width}}", *cells]))
-    if not importlib.util.find_spec("ncnn"):
-        note("To time stock ncnn too: pip install ncnn")
 
 
 def _against(first: float | None, time: float) -> str:

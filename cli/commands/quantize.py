@@ -10,12 +10,11 @@ from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import model_files
 from ..app import progress_bars
 from ..options.inputs import DataOption, InputOptions
+from ..options.release import ReleaseOption, needs_line
 from ..options.scheduling import SchedulerOption
 
 if TYPE_CHECKING:
     from ...quant.record import Record
-
-_SCORE = "each part of each output on its own scale"
 
 
 def quantize(
@@ -36,6 +35,7 @@ def quantize(
     method: Annotated[
         str, typer.Option(metavar="NAME", help="auto, kl, aciq, eq, minmax, percentile or mse.")
     ] = "auto",
+    ncnn: ReleaseOption = None,
     keep_float: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Layers by name or type, such as 'head*' or Gemm."),
@@ -68,7 +68,7 @@ def quantize(
 
     written = [*output_files(output), *([html] if html else [])]
     check_outputs(written, model_files(model))
-    source = inputs.import_model(model)
+    source = inputs.import_model(model, ncnn=ncnn)
     samples = inputs.open_samples(source.graph, data)
     check_outputs(written, [*samples.files, *data])
     with progress_bars() as progress:
@@ -77,6 +77,7 @@ def quantize(
             replace(source, notes=[]),
             samples,
             method=method,
+            ncnn=ncnn,
             keep_float=keep_float or (),
             keep_blobs=keep_blob or (),
             all_int8=all_int8,
@@ -108,10 +109,7 @@ def _summary(record: "Record") -> list[str]:
     lines = []
     if record.float_layers:
         lines += ["left float:", *(f"  {name}: {why}" for name, why in record.float_layers.items())]
-    lines.append(
-        f"signal to noise on {record.held_back_samples} held-back samples "
-        f"({record.fitted_samples} fitted):"
-    )
+    lines.append(f"signal to noise in {record.checked_in}, on {record.checked_samples} samples:")
     lines += [f"  output {blob}: {db:.1f} dB" for blob, db in record.output_sqnr_db.items()]
     scores = ", ".join(f"{name} {db:.1f} dB" for name, db in record.score_db.items())
     loss = record.fp16_check_db["fp16"] - record.fp16_check_db["fp32"]
@@ -119,10 +117,11 @@ def _summary(record: "Record") -> list[str]:
     added = f"; {len(record.added_layers)} Scale layers added" if record.added_layers else ""
     return [
         *lines,
-        f"  {_SCORE}: {scores}; kept {record.chosen}",
+        f"  score: {scores}; kept {record.chosen}",
         f"  with blobs in fp16, as on phones, that changes by {loss:+.1f} dB",
         f"int8: {record.int8_layers} of {layer_count} layers, "
         f"{record.int8_share:.1%} of the multiply-adds{added}",
-        f"size: {record.bin_bytes / 1e6:.2f} MB, from {record.float_bytes / 1e6:.2f} MB in float32",
+        f"size: {record.bin_bytes / 1e6:.2f} MB, from {(record.source_bytes or 0) / 1e6:.2f} MB",
+        needs_line(record.oldest_release or 0),
         *(f"note: {note}" for note in record.notes),
     ]

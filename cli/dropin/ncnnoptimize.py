@@ -5,8 +5,10 @@ from typing import Annotated
 
 import typer
 
+from ...quant.convert import for_release
 from ...quant.optimize import Options, optimize_and_count
 from ...quant.optimize.sections import section
+from ...runtime.compatibility.releases import asked_release, parse_release
 from ...runtime.errors import DataError
 from ...runtime.files import check_outputs
 from ...runtime.formats import write_ncnn
@@ -14,6 +16,7 @@ from ...runtime.formats.param import read_param
 from ...runtime.formats.weights import read_weights
 from ...runtime.random_weights import fill_with_random_weights
 from ..app import make_app
+from ..options.release import ReleaseOption, needs_line
 from .arguments import InParam, check_suffixes
 
 _FP16_BY_FLAG = {0: False, 1: True, 65536: True}
@@ -34,6 +37,7 @@ def ncnnoptimize(
     for_int8: Annotated[
         bool, typer.Option("--for-int8", help="Also make the rewrites that pay only in int8.")
     ] = False,
+    ncnn: ReleaseOption = None,
 ) -> None:
     """Fold, fuse and drop layers, without changing what the model computes."""
     if flag not in _FP16_BY_FLAG:
@@ -49,10 +53,14 @@ def ncnnoptimize(
         read_weights(graph, in_bin)
     if cut_start:
         graph = section(graph, cut_start, cut_end)
-    optimized, counts = optimize_and_count(graph, keep_blob or (), None, Options(for_int8=for_int8))
+    optimized, counts = optimize_and_count(
+        graph, keep_blob or (), None, Options(for_int8=for_int8, release=parse_release(ncnn))
+    )
+    optimized, oldest = for_release(optimized, asked_release(ncnn))
     write_ncnn(optimized, out_param, out_bin, fp16=_FP16_BY_FLAG[flag])
     for change, count in counts.items():
         typer.echo(f"{count:5} {change}")
+    typer.echo(needs_line(oldest))
     typer.echo(f"wrote {out_param} and {out_bin}: {len(optimized)} layers, from {len(graph)}")
 
 

@@ -14,6 +14,7 @@ import typer
 
 from ...quant.data.input_settings import Request, check_input_names, input_specs
 from ...quant.data.samples import Data, Samples, open_samples
+from ...runtime.compatibility.releases import parse_release
 from ...runtime.errors import DataError, counted
 from ...runtime.formats.imported import Imported, Shapes
 from ...runtime.formats.load import import_model
@@ -104,11 +105,15 @@ class InputOptions(ModelPart):
         bool, typer.Option("--skip-bad", help="Go on without the files that cannot be read.")
     ] = False
 
-    def import_model(self, model: Path, outputs: Sequence[str] | None = None) -> Imported:
+    def import_model(
+        self, model: Path, outputs: Sequence[str] | None = None, ncnn: str | None = None
+    ) -> Imported:
         """Open a model of any format, and echo the importer's notes."""
         part = self.part()
         part["outputs"] = outputs or part["outputs"]
-        imported = import_model(model, shapes=self._onnx_shapes(model), **part)
+        imported = import_model(
+            model, shapes=self._onnx_shapes(model), release=parse_release(ncnn), **part
+        )
         for line in imported.notes:
             note(line)
         return imported

@@ -1,6 +1,6 @@
 """How far a model's results are from the float model's."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Container, Iterable, Mapping
 from typing import NamedTuple
 
 import numpy as np
@@ -22,11 +22,16 @@ class Part(NamedTuple):
     is_probability: bool
 
 
-def find_parts(graph: Graph, results: Iterable[str], runnable: Mapping[str, object]) -> list[Part]:
+def find_parts(
+    graph: Graph,
+    results: Iterable[str],
+    runnable: Container[str],
+    known: Container[str] | None = None,
+) -> list[Part]:
     """The blobs that make up `results`, such as the boxes and the scores that one output joins.
 
     In place of a list of detections, an index or a blob that is not `runnable` come the blobs
-    that it is made from.
+    that it is made from. Where there is a choice, it keeps to the `known` blobs.
     """
     varying = set(graph.input_names)
     for layer in graph:
@@ -34,15 +39,20 @@ def find_parts(graph: Graph, results: Iterable[str], runnable: Mapping[str, obje
             varying.update(layer.outputs)
     shares: dict[str, float] = {}
 
+    def is_known(blob: str) -> bool:
+        return known is None or blob in known or _before(graph, blob, Passes.VALUES) in known
+
     def visit(blobs: Iterable[str], share: float) -> None:
         blobs = [blob for blob in blobs if blob in varying]
         for blob in blobs:
             source = _before(graph, blob, Passes.VALUES)
             layer = graph.producer(source)
-            if source not in runnable or isinstance(layer, Concat | ArgMax):
+            is_joined = isinstance(layer, Concat) and all(map(is_known, varying & {*layer.inputs}))
+            if is_joined or source not in runnable or isinstance(layer, ArgMax):
                 visit(layer.inputs, share / len(blobs))
-            else:
-                shares[source] = shares.get(source, 0) + share / len(blobs)
+                continue
+            part = source if known is None or source in known else blob
+            shares[part] = shares.get(part, 0) + share / len(blobs)
 
     visit(results, 1)
     return [Part(blob, share, _is_probability(graph, blob)) for blob, share in shares.items()]

@@ -27,7 +27,8 @@ def interleaved_medians(
     """Each contender's median time per call, from about `seconds` of calls.
 
     They take turns, so that a machine whose speed drifts treats all alike. Each turn starts with
-    a call that is not timed, which wakes threads and fills caches.
+    a call that is not timed, which wakes threads and fills caches. A call that returns a float
+    has timed itself.
     """
     times: dict[Key, list[float]] = {key: [] for key in contenders}
     for _ in range(turns):
@@ -37,9 +38,8 @@ def interleaved_medians(
             turn: list[float] = []
             deadline = time.perf_counter() + seconds / turns
             while len(turn) < _FEWEST_RUNS_PER_TURN or time.perf_counter() < deadline:
-                started = time.perf_counter()
-                call()
-                turn.append(time.perf_counter() - started)
+                started, result = time.perf_counter(), call()
+                turn.append(result if isinstance(result, float) else time.perf_counter() - started)
             times[key] += turn
     return {key: statistics.median(values) for key, values in times.items()}
 

@@ -25,16 +25,26 @@ class Budget(NamedTuple):
     enough: float
 
 
-def allocate(options: Sequence[Sequence[Option]], int8_share: float | None) -> list[int]:
-    """With a share, it spends all that the share allows. Without, a sound model comes first."""
-    if int8_share is not None:
-        limit = Cost(1 - int8_share, math.inf, math.inf)
+# For a model that is poor within the usual limits: ever more accuracy, at any cost.
+RESCUES = [
+    Budget(Cost(math.inf, math.inf, math.inf), price, enough)
+    for price, enough in ((settings.PRICE_DB, settings.RESCUED), (7, 1e-4), (3, 1e-6))
+]
+
+
+def allocate(options: Sequence[Sequence[Option]], float_work: float | None) -> list[int]:
+    """With a share of `float_work`, it spends all of that. Without, a sound model comes first."""
+    if float_work is not None:
+        limit = Cost(float_work, math.inf, math.inf)
         return choose_options(options, Budget(limit, price_db=2, enough=1e-6))
     limit = Cost(settings.MOST_FLOAT_WORK, settings.MOST_GROWTH, settings.MOST_DELAY)
     picks = choose_options(options, Budget(limit, settings.PRICE_DB, settings.ENOUGH))
-    noise = sum(items[pick].noise for items, pick in zip(options, picks, strict=True))
-    rescue = Budget(Cost(math.inf, math.inf, math.inf), settings.PRICE_DB, settings.RESCUED)
-    return picks if noise < settings.POOR else choose_options(options, rescue)
+    is_poor = total_noise(options, picks) >= settings.POOR
+    return choose_options(options, RESCUES[0]) if is_poor else picks
+
+
+def total_noise(options: Sequence[Sequence[Option]], picks: Sequence[int]) -> float:
+    return sum(items[pick].noise for items, pick in zip(options, picks, strict=True))
 
 
 def choose_options(options: Sequence[Sequence[Option]], budget: Budget) -> list[int]:

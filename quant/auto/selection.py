@@ -1,84 +1,111 @@
-"""Each method's model, and the choice between `auto`'s and the baselines'."""
+"""From plans to files, and the choice of the one that is written."""
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
+from ...runtime.compatibility.remedies import mend
+from ...runtime.errors import ModelError
+from ...runtime.execution.ncnn_wheel import StockNet, missing_layer
 from ...runtime.formats.ncnn import encode_ncnn, read_ncnn
 from ...runtime.graph import Graph
-from ..analysis.check import Score, score_models
-from ..analysis.scoring import Scorer, find_parts
-from ..calibration.collect import blob_shapes, collect
-from ..calibration.methods import OBSERVING_METHODS, decide
-from ..convert import convert
+from ...runtime.shapes import int8_blobs
+from ..calibration.methods import decide
+from ..convert import convert, rename_blobs
 from ..data.samples import Samples
 from ..data.split import spread
+from ..fitting import settings
 from ..fitting.draft import Problem
 from ..fitting.technique import Technique
-from ..parallel.mapping import Progress
-from ..plan.decisions import calibrated_layers
-from ..plan.plan import Plan, make_plan
-from .search import search
+from ..plan.plan import Plan
+from ..verification.check import Checker, Score
+from ..verification.fp16 import Guarded, guard_fp16
+from .search import Search
 
-# What `auto` is never worse than.
+# What `auto` is never clearly worse than.
 BASELINES = ("kl", "minmax")
 _MOST_RECHECKED = 64
 
 
-class Converted(NamedTuple):
-    """A method's plan, the files that it gives, and the model as read back from those."""
+class Verified(NamedTuple):
+    """A plan, the bytes that it gives, and how those score in stock ncnn."""
 
     method: str
     plan: Plan
     files: tuple[bytes, bytes]
     graph: Graph
+    score: Score
+    fp16: Guarded
 
 
-def measure(
-    graph: Graph,
-    samples: Samples,
-    method: str,
-    keep_blobs: Iterable[str] = (),
-    threads: int | None = None,
-    progress: Progress | None = None,
-    scheduler: Any = None,
-) -> Problem:
-    """Run the float model over `samples`."""
-    kept = list(keep_blobs)
-    shapes = blob_shapes(graph, samples)
-    scorer = Scorer(find_parts(graph, dict.fromkeys([*graph.output_names, *kept]), shapes))
-    layers = [layer for layer in calibrated_layers(graph) if layer.inputs[0] in shapes]
-    windows = method in OBSERVING_METHODS
-    statistics = collect(
-        graph, layers, samples, threads, progress, scheduler, results=scorer.blobs, windows=windows
-    )
-    return Problem(graph, shapes, scorer, samples, statistics, threads, progress, kept)
+def plan_by(problem: Problem, method: str) -> Plan:
+    """By any method but `auto`."""
+    decisions = decide(problem.graph, problem.statistics, method, problem.threads)
+    return problem.plan(problem.graph, {**decisions, **problem.settled})
 
 
-def plan_with(problem: Problem, method: str, techniques: Sequence[Technique] = ()) -> Plan:
-    if method == "auto":
-        return search(problem, techniques)
-    graph, statistics = problem.graph, problem.statistics
-    decisions = {**decide(graph, statistics, method, problem.threads), **problem.settled}
-    return make_plan(graph, decisions, problem.keep_blobs, statistics.histograms, problem.shapes)
+def verify(method: str, plan: Plan, checker: Checker, samples: Samples) -> Verified:
+    graph = convert(plan.graph, plan)
+    narrow = {blob for blob in int8_blobs(graph) if plan.graph.has_blob(blob)}
+    rename_blobs(graph, narrow - plan.rescaled, "int8")
+    guarded = guard_fp16(graph, checker, samples)
+    files = encode_ncnn(mend(guarded.graph, plan.shapes, plan.release), fp16=True)
+    graph = read_ncnn(*files)
+    # The wheel has no place for some custom layers.
+    runner = graph if missing_layer(graph) else StockNet(graph, files=files)
+    return Verified(method, plan, files, graph, checker.score(runner, samples), guarded)
 
 
 def select(
-    problem: Problem, method: str, techniques: Sequence[Technique], held_back: Samples
-) -> dict[str, tuple[Converted, Score]]:
-    """The method's model and, for `auto`, the baselines': from best to worst."""
-    converted = {}
-    for name in (method, *BASELINES) if method == "auto" else (method,):
-        plan = plan_with(problem, name, techniques)
-        files = encode_ncnn(convert(plan.graph, plan), fp16=True)
-        converted[name] = Converted(name, plan, files, read_ncnn(*files))
-    models = {name: item.graph for name, item in converted.items()}
-    graph, scorer, threads = problem.graph, problem.scorer, problem.threads
-    outputs = [x for x in (*graph.output_names, *problem.keep_blobs) if x in problem.shapes]
-    scores = score_models(graph, models, scorer, held_back, outputs, threads, problem.progress)
-    ranking = sorted(scores, key=lambda name: -scores[name].overall_db)
-    if ranking[0] != method:
-        # A few held-back samples can miss all that a baseline clips. It must win on others too.
+    problem: Problem, techniques: Sequence[Technique], checker: Checker, held_back: Samples
+) -> tuple[Verified, dict[str, float]]:
+    """The first of `auto`'s plans that is sound, or a clearly better baseline; and all scores."""
+    best = max(_until_sound(problem, techniques, checker, held_back), key=_overall)
+    plans = {name: plan_by(problem, name) for name in BASELINES}
+    models = {name: convert(x.graph, x) for name, x in plans.items() if x.int8_layers}
+    scores = {name: x.overall_db for name, x in checker.scores(models, held_back).items()}
+    scores = {"auto": _overall(best), **scores}
+    name = max(scores, key=scores.__getitem__)
+    if scores[name] > scores["auto"] + settings.BASELINE_MARGIN_DB:
         fitted = problem.samples.subset(spread(len(problem.samples), _MOST_RECHECKED))
-        again = score_models(graph, models, scorer, fitted, [], threads, problem.progress)
-        ranking.sort(key=lambda name: again[name].overall_db < again[method].overall_db)
-    return {name: (converted[name], scores[name]) for name in ranking}
+        again = checker.scores({"auto": best.graph, name: models[name]}, fitted)
+        if again[name].overall_db > again["auto"].overall_db + settings.BASELINE_MARGIN_DB:
+            best = verify(name, plans[name], checker, held_back)
+    return best, scores | {best.method: _overall(best)}
+
+
+def _until_sound(
+    problem: Problem, techniques: Sequence[Technique], checker: Checker, held_back: Samples
+) -> Iterator[Verified]:
+    for number, plan in enumerate(Search(problem, techniques).plans()):
+        if number and not plan.int8_layers:
+            return
+        yield (verified := verify("auto", plan, checker, held_back))
+        if _overall(verified) >= settings.SOUND_DB:
+            return
+
+
+def _overall(verified: Verified) -> float:
+    return verified.score.overall_db
+
+
+def refuse_if_useless(verified: Verified, is_forced: bool) -> Iterator[str]:
+    """A user who chose the method or the layers gets a poor model too, with a warning."""
+    plan, score = verified.plan, _overall(verified)
+    if not plan.int8_layers:
+        reasons = [f"{name}: {why}" for name, why in plan.float_reasons.items()]
+        cause = "; ".join(reasons[:3]) or "no layer of this model has an int8 form"
+        raise ModelError(f"nothing would be int8, so nothing is written. {cause}")
+    if score >= settings.USABLE_DB:
+        return
+    finding = f"the int8 model's outputs are only {score:.1f} dB above its error"
+    if is_forced:
+        yield f"This model is POOR: {finding}. The default settings would keep more in float."
+        return
+    in_own_runtime = verified.fp16.fp32_db
+    cause = "Are the samples like each other, and prepared as in training?"
+    if in_own_runtime >= score + settings.USABLE_DB:
+        cause = (
+            f"By ncnn's own arithmetic it should be {in_own_runtime:.0f} dB, so stock ncnn gets a "
+            "layer wrong. --outputs and --keep-float can find it."
+        )
+    raise ModelError(f"nothing is written: even with most layers in float, {finding}. {cause}")

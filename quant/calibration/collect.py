@@ -110,11 +110,6 @@ class _Collector:
         return part
 
 
-def first_shapes(samples: Samples) -> dict[str, Shape]:
-    (inputs,) = map_samples(lambda sample: sample.inputs, samples[:1], 1)
-    return {name: x.shape for name, x in inputs.items()}
-
-
 def blob_shapes(graph: Graph, samples: Samples) -> dict[str, Shape]:
     """The shapes that the first sample gives the blobs that can be computed."""
 

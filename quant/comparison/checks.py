@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
-from ...runtime.compatibility.rule import Avoid
+from ...runtime.compatibility.rule import Avoid, Context, Needs
 from ...runtime.compatibility.rules import INPUT_SCALE_OVERFLOWS, broken_rules
 from ...runtime.graph import Graph
 from ...runtime.kernels.counting import peak
@@ -13,7 +13,7 @@ from ...runtime.layer import FP16_MAX, Array, Layer
 from ...runtime.layers.primitives import INT8_MAX
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.net import Net
-from ...runtime.shapes import partial_shapes
+from ..analysis.shapes import stated_shapes
 from ..data.labels import some
 from ..data.split import spread
 from ..reports.findings import LayerAnalysis
@@ -125,13 +125,13 @@ def model_notices(graph: Graph, analysis: LayerAnalysis | None) -> Iterator[Noti
         )
     if not any(x.is_quantized for x in graph):
         yield Notice("not-quantized", "the second model has no int8 layer.")
-    shapes, faults = partial_shapes(graph, {}), defaultdict(list)
+    context, faults = Context(graph, stated_shapes(graph)), defaultdict(list)
     for layer in graph:
-        for rule in broken_rules(layer, shapes):
+        for rule in broken_rules(layer, context):
             faults[rule].append(layer.name)
     names = faults.pop(INPUT_SCALE_OVERFLOWS, [])
     for rule, layers in faults.items():
-        if not isinstance(rule.remedy, Avoid):
+        if not isinstance(rule.remedy, Avoid | Needs):
             yield Notice(
                 "ncnn-fault", f"stock ncnn gets {some(layers)} wrong. It is {rule.reason}."
             )

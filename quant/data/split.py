@@ -1,11 +1,19 @@
 """Choosing some of the samples."""
 
+from dataclasses import dataclass
+
+from ...runtime.images import UnreadableError
+from ...runtime.layer import Array, Shape
+from ...runtime.threads import ordered_map
+from .jitter import narrowness, with_jitter
 from .samples import Samples
 from .subset import spread
 
 __all__ = ["hold_back", "spread"]
 
 _MOST_HELD_BACK = 64
+_FEW = 12
+_FEWEST_COPIES, _MOST_COPIES = 40, 100
 
 
 def hold_back(samples: Samples) -> tuple[Samples, Samples]:
@@ -14,3 +22,50 @@ def hold_back(samples: Samples) -> tuple[Samples, Samples]:
     held = spread(len(samples), min(max(len(samples) // 6, fewest), _MOST_HELD_BACK))
     fitted = sorted(set(range(len(samples))) - set(held)) or held
     return samples.subset(fitted), samples.subset(held)
+
+
+@dataclass(frozen=True)
+class Split:
+    """The samples, by their part in quantizing."""
+
+    fitted: Samples
+    # The user's own that are checked on, and the same with any varied copies.
+    held_back: Samples
+    checked: Samples
+    # How many of the user's samples are fitted.
+    fitted_count: int
+    # Some inputs, already loaded.
+    few: list[dict[str, Array]]
+    has_varied_pictures: bool
+    notes: list[str]
+
+    @property
+    def input_shapes(self) -> dict[str, Shape]:
+        return {name: x.shape for name, x in self.few[0].items()}
+
+
+def split_samples(samples: Samples, holds_back: bool, threads: int | None = None) -> Split:
+    """With `holds_back`, the check's samples are not fitted, and narrow sets get varied copies."""
+    samples = samples.canonical()
+    try:
+        few = list(ordered_map(samples.__getitem__, spread(len(samples), _FEW), threads))
+    except UnreadableError:
+        samples.check_readable(threads)
+        raise
+    fitted, held_back = hold_back(samples)
+    fitted, checked, notes = fitted if holds_back else samples, held_back, []
+    count, flaw = len(fitted), narrowness(few, samples.preprocessing)
+    if len(samples) == 1:
+        notes.append("The one sample served for fitting and for checking, so the check flatters.")
+    if flaw and holds_back:
+        fitted = with_jitter(fitted, min(max(count, _FEWEST_COPIES), _MOST_COPIES), seed=0)
+        checked = with_jitter(held_back, max(len(held_back), 4), seed=1)
+        notes.append(
+            f"The pictures are {flaw}, so varied copies of them were fitted and checked too. "
+            "Pictures of all that the app will see would do better."
+        )
+    elif flaw:
+        notes.append(f"The pictures are {flaw}: others may be clipped, and the check flatters.")
+    return Split(
+        fitted, held_back, checked, count, few, bool(samples.preprocessing) and not flaw, notes
+    )

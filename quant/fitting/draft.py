@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...runtime.compatibility.rule import Shapes
 from ...runtime.graph import Graph
 from ...runtime.layer import Array, Layer, Shape
 from ...runtime.layers.convolution import Convolution
@@ -14,11 +15,13 @@ from ...runtime.layers.weighted import Quantizable
 from ...runtime.threads import Item, Result, ordered_map
 from ..analysis import costs
 from ..analysis.scoring import Scorer
+from ..analysis.shapes import ranks_only
 from ..calibration.collect import Statistics
 from ..calibration.observer import Observation
 from ..data.samples import Samples
 from ..parallel.mapping import Progress
 from ..plan.decisions import Decision, Int8Layer, calibrated_layers, plannable_layers
+from ..plan.plan import Plan, make_plan
 from .noise_model import NoiseModel, QParams, best_qparams
 
 
@@ -37,6 +40,20 @@ class Problem:
     # Decisions that are not open: layers kept float, and scales that came with the model.
     settled: Mapping[str, Decision] = field(default_factory=dict)
     int8_share: float | None = None
+    # The newest ncnn that the model may need. None leaves it to `default_release`.
+    release: int | None = None
+
+    @property
+    def fixed_shapes(self) -> Shapes:
+        """What holds for every sample."""
+        return (
+            self.shapes if len(set(self.statistics.sample_shapes)) <= 1 else ranks_only(self.shapes)
+        )
+
+    def plan(self, graph: Graph, decisions: Mapping[str, Decision]) -> Plan:
+        """The final plan for the problem's graph, or a rewrite of it."""
+        histograms, shapes = self.statistics.histograms, self.fixed_shapes
+        return make_plan(graph, decisions, self.keep_blobs, histograms, shapes, self.release)
 
     def map(
         self, stage: str, function: Callable[[Item], Result], items: Iterable[Item]
@@ -99,6 +116,8 @@ class Draft:
         self.graph = graph = problem.graph.copy()
         # Blobs whose rewrite an earlier draft has shown to harm.
         self.vetoed = set(vetoed)
+        # The blobs whose values a technique has changed.
+        self.rescaled: set[str] = set()
         # The layers that are open, and those whose weights must stay as their scales expect.
         names = set(names)
         self.layers = [x for x in plannable_layers(graph) if x.name in names]
@@ -108,7 +127,7 @@ class Draft:
         self.inputs: dict[Layer, LayerInput] = {item.layer: item for item in inputs}
         saved = sum(map(costs.weight_count, self.layers))
         self._whole = Cost(
-            sum(costs.multiply_adds(x, self.shapes) for x in plannable_layers(graph)) or 1,
+            sum(costs.multiply_adds(x, self.shapes) for x in graph) or 1,
             sum(map(costs.stored_bytes, graph)) - saved or 1,
             costs.running_time(graph, self.shapes) or 1,
         )

@@ -59,5 +59,11 @@ ENOUGH = 10**-3.8
 # A model with this ratio, 10 dB, is of little use. The limits then give way, up to 25 dB.
 POOR = 0.1
 RESCUED = 10**-2.5
-# About what a fault of one of ncnn's float kernels does to the outputs.
-FAULT_NOISE = 0.01
+
+# The check
+
+# Under the first score in stock ncnn, in dB, more is kept float. Under the second, none is written.
+SOUND_DB = 15
+USABLE_DB = 10
+# A few samples can miss all that KL or min-max clips, so either has to win by this much, twice.
+BASELINE_MARGIN_DB = 2

@@ -25,5 +25,5 @@ class Technique:
         return None
 
     def vetoes(self, draft: Draft, chosen: Mapping[str, Candidate]) -> set[str]:
-        """Blobs whose rewrite harms the chosen candidates. The next draft has them in `vetoed`."""
+        """Blobs whose rewrite harms, if only the `chosen` are int8. The next draft leaves them."""
         return set()

@@ -1,7 +1,7 @@
 """What can be decided for one layer, and which layers there are to decide on."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 
@@ -11,7 +11,7 @@ from ...runtime.errors import DataError, ModelError, suggestion
 from ...runtime.graph import Graph
 from ...runtime.layer import LAYER_TYPES, Array, Layer
 from ...runtime.layers.primitives import INT8_MAX
-from ...runtime.layers.weighted import MAX_WEIGHT_SCALE, Quantizable
+from ...runtime.layers.weighted import MAX_WEIGHT_SCALE, Quantizable, Weighted
 
 
 @dataclass(frozen=True, eq=False)
@@ -82,9 +82,14 @@ def check_float(graph: Graph) -> None:
             raise layer.error("it is already int8. Start from the float model")
 
 
-def matching_layers(layers: Iterable[Layer], patterns: Iterable[str]) -> list[str]:
+def matching_layers(
+    layers: Iterable[Layer], patterns: Iterable[str], source_types: Mapping[str, str] | None = None
+) -> list[str]:
     """The names of the layers whose name or type fits a pattern, such as `head.*` or `Gemm`."""
-    labels = {x.name: (x.name, x.type_name) for x in layers if x.has_int8_form}
+    # The optimizer may give a weighted layer a type that has an int8 form.
+    weighted = [x for x in layers if x.has_int8_form or isinstance(x, Weighted)]
+    types = source_types or {}
+    labels = {x.name: (x.name, x.type_name, types.get(x.name, x.name)) for x in weighted}
     # A script may name these for any model, as older releases lack their int8 form.
     optional = [k for k, x in LAYER_TYPES.items() if x.has_int8_form and not x.needs_calibration]
     found: list[str] = []

@@ -100,6 +100,7 @@ def read_table(
     source: Readable | None,
     keep_float: Iterable[str] = (),
     keep_blobs: Iterable[str] = (),
+    release: int | None = None,
 ) -> Plan:
     """The plan that a table, or the lack of one, states for `graph`."""
     layers = table_layers(graph)
@@ -138,7 +139,7 @@ def read_table(
         else:
             decision = Int8Layer(tuple(rows[key].scales for key in keys))
         decisions[layer.name] = decision
-    plan = make_plan(graph, decisions, keep_blobs)
+    plan = make_plan(graph, decisions, keep_blobs, release=release)
     if source is not None:
         _check_fits_weights(source_name(source, "table"), layers, plan)
     return plan

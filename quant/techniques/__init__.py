@@ -1,5 +1,8 @@
 """The techniques of `auto`, in the order in which they work. docs/method.md explains them."""
 
+from collections.abc import Iterable
+
+from ...runtime.errors import choose
 from ..fitting.technique import Technique
 from .bias_correction import BiasCorrection
 from .equalization import Equalization
@@ -18,3 +21,9 @@ TECHNIQUES: list[Technique] = [
     BiasCorrection(),
     MixedPrecision(),
 ]
+
+
+def techniques_without(names: Iterable[str]) -> list[Technique]:
+    known = [technique.name for technique in TECHNIQUES]
+    off = {choose("a technique", name, known) for name in names}
+    return [technique for technique in TECHNIQUES if technique.name not in off]

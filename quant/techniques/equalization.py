@@ -33,6 +33,7 @@ class Equalization(Technique):
         count = max(int(ids.max()) for ids in classes.values()) + 1
         gains = np.pad(gains, (0, count - len(gains)), constant_values=1).astype(np.float32)
         moved = {blob: gains[ids] for blob, ids in classes.items() if (gains[ids] != 1).any()}
+        draft.rescaled.update(moved)
         for layer in graph:
             if isinstance(layer, Weighted) and layer.inputs[0] in moved:
                 fold_before(layer, 1 / moved[layer.inputs[0]].astype(np.float64))

@@ -15,7 +15,6 @@ from ..fitting.draft import Candidate, Draft
 from ..fitting.noise_model import best_qparams
 from ..fitting.technique import Technique
 from .equalization import balance
-from .zero_shift import undo_shift
 
 
 class ScaleLayers(Technique):
@@ -29,15 +28,13 @@ class ScaleLayers(Technique):
         above, below = model.reaches()
         extents = {
             zero: np.maximum(above / (INT8_MAX - zero + 0.5), below / (INT8_MAX + zero + 0.5))
-            for zero in settings.ZEROS
+            for zero in ((0,) if item.layer.is_padded else settings.ZEROS)
         }
         zero = min(extents, key=lambda zero: model.rounding_weights @ extents[zero] ** 2)
         own_classes = np.arange(len(above)) + FIXED + 1
         gain = balance([own_classes], [extents[zero]], [model.rounding_weights])[own_classes]
         qparams = best_qparams([(model, gain)], (zero,))
-        # The border must not be negative: see `Region.orientation`.
-        sign = -1 if zero < 0 and item.layer.is_padded else 1
-        gain, zero = gain * (sign * qparams.scale), sign * zero
+        gain = gain * qparams.scale
         factors = (gain / (item.gain * item.stretch)).astype(np.float32)
         pays = qparams.noise * settings.WORTH_A_SCALE_LAYER <= draft.qparams[layer].noise
         if not pays or np.abs(factors).max() > settings.MAX_SCALE:
@@ -47,9 +44,8 @@ class ScaleLayers(Technique):
         scale = Scale(name, layer.inputs, [name], weights, scale_data_size=len(gain), bias_term=1)
         reader = item.layer.copy()
         reader.inputs = [name]
-        undo_shift(reader, -item.zero)
-        fold_before(reader, 1 / factors.astype(np.float64))
-        undo_shift(reader, zero)
+        inverse = 1 / factors.astype(np.float64)
+        fold_before(reader, inverse, -weights["bias"] * inverse)
         time = costs.SCALE_TIME_PER_VALUE * math.prod(shape)
         cost = draft.cost(size=costs.stored_bytes(scale), time=time)
         return Candidate(reader, draft.fit(reader, item.seen.mapped(gain, zero), 1.0), cost, scale)

@@ -1,8 +1,8 @@
 """Using the sign bit after a ReLU.
 
 ncnn's int8 has no zero point, so a blob that is never negative uses half of the levels. But a
-ReLU followed by a shift is a Clip, the shift fits into the biases on both sides, and a
-convolution's border can be any value. That gives all 255 levels at no cost at run time.
+ReLU followed by a shift is a Clip, and the shift fits into the biases on both sides. That gives all
+255 levels at no cost at run time. A padded layer cannot take it, as its border has to stay 0.
 """
 
 from collections import defaultdict
@@ -15,15 +15,12 @@ from ...runtime.graph import Graph
 from ...runtime.layer import FLOAT_MAX, Layer, Passes, Shape
 from ...runtime.layers.activations import Activation, shifted_bounds
 from ...runtime.layers.affine import fold_after, fold_before
-from ...runtime.layers.convolution import Convolution
-from ...runtime.layers.pooling import Pooling
 from ...runtime.layers.weighted import Quantizable, Weighted
 from ..fitting import settings
-from ..fitting.channels import connected_labels, has_zero_border
+from ..fitting.channels import connected_labels
 from ..fitting.draft import Candidate, Draft
 from ..fitting.noise_model import best_qparams
 from ..fitting.technique import Technique
-from ..plan.decisions import Int8Layer
 
 
 @dataclass
@@ -33,17 +30,6 @@ class Region:
     sources: list[Layer] = field(default_factory=list)
     inner: list[Layer] = field(default_factory=list)
     readers: list[Quantizable] = field(default_factory=list)
-
-    def orientation(self, zero: int) -> int | None:
-        """The sign of the gain with which zero can go to this level, if any.
-
-        ncnn on x86 pads packed int8 wrongly with a negative value. The blobs are then negated,
-        which a max pooling does not allow.
-        """
-        if zero >= 0 or not any(reader.is_padded for reader in self.readers):
-            return 1
-        maxima = (isinstance(x, Pooling) and x.pooling_type == Pooling.MAX for x in self.inner)
-        return None if any(maxima) else -1
 
 
 class ZeroShift(Technique):
@@ -58,13 +44,12 @@ class ZeroShift(Technique):
 
     def vetoes(self, draft: Draft, chosen: Mapping[str, Candidate]) -> set[str]:
         """The shifted blobs beside which a phone's fp16 sums would cancel against a large bias."""
-        int8 = {name: x for name, x in chosen.items() if isinstance(x.decision, Int8Layer)}
         blobs = set()
         for reader, item in draft.inputs.items():
-            if item.zero and (reader.name not in int8 or _magnifies(int8[reader.name].before)):
+            if item.zero and (reader.name not in chosen or _magnifies(chosen[reader.name].before)):
                 blobs.add(reader.inputs[0])
             for source in item.shifted_by:
-                is_float = isinstance(source, Weighted) and source.name not in int8
+                is_float = isinstance(source, Weighted) and source.name not in chosen
                 if is_float and source.weights["weight"][0].size > settings.MOST_FP16_TERMS:
                     blobs.update(source.outputs)
         return blobs
@@ -92,11 +77,7 @@ def find_regions(
             ties += [(index[layer.outputs[0]], index[blob]) for blob in blobs]
             inner.append(layer)
         else:
-            if (
-                isinstance(layer, Quantizable)
-                and layer.has_stored_weight
-                and has_zero_border(layer)
-            ):
+            if isinstance(layer, Quantizable) and layer.has_stored_weight and not layer.is_padded:
                 readers.append(layer)
             else:
                 pinned += layer.inputs
@@ -119,19 +100,17 @@ def find_regions(
 
 def _shift(draft: Draft, region: Region) -> None:
     inputs = [draft.inputs[layer] for layer in region.readers]
-    signs = {zero: sign for zero in settings.ZEROS if (sign := region.orientation(zero))}
-    best = best_qparams([(item.model, item.gain) for item in inputs], list(signs))
+    best = best_qparams([(item.model, item.gain) for item in inputs], settings.ZEROS)
     pays = best.noise < sum(draft.qparams[x].noise for x in region.readers)
     least, most = settings.SHIFT_GAINS
     if not (best.zero and pays and least <= best.scale <= most):
         return
-    # The blobs become levels. The border is then right whether or not ncnn scales it.
-    gain, zero = signs[best.zero] * best.scale, signs[best.zero] * best.zero
+    gain, zero = float(np.float32(best.scale)), best.zero
+    draft.rescaled.update(blob for x in (*region.sources, *region.inner) for blob in x.outputs)
     # A sum takes the offset from one of its terms only.
     unshifted = [_spare_term(draft.graph, x) for x in region.inner if Passes.SUM in x.passes]
     for layer in region.sources:
-        fold_after(layer, np.float32(gain))
-        fold_after(layer, shift=0 if layer in unshifted else zero)
+        fold_after(layer, gain, 0 if layer in unshifted else zero)
         if isinstance(layer, Weighted) and layer.activation:
             is_relu = layer.activation == Activation.RELU
             bounds = (0.0, FLOAT_MAX) if is_relu else layer.activation_params
@@ -140,17 +119,9 @@ def _shift(draft: Draft, region: Region) -> None:
     for layer in region.inner:
         draft.graph.replace(layer, layer.shifted(gain, zero))
     for item in inputs:
-        fold_before(item.layer, 1 / float(np.float32(gain)))
-        undo_shift(item.layer, zero)
+        fold_before(item.layer, 1 / gain, -zero / gain)
         item.stretch, item.zero, item.shifted_by = gain, zero, region.sources
         draft.qparams[item.layer] = item.model.with_noise(item.gain, best)
-
-
-def undo_shift(layer: Quantizable, zero: float) -> None:
-    """Make the layer take `x + zero` as it took `x`."""
-    fold_before(layer, shift=-zero)
-    if isinstance(layer, Convolution) and layer.is_padded and zero:
-        layer.pad_value += zero
 
 
 def _emits(layer: Layer) -> bool:

@@ -1,8 +1,10 @@
 """The sizes up to which stock ncnn's int8 arithmetic is right."""
 
 from ..layer import FP16_MAX, Layer
-from ..layers.convolution import Convolution
+from ..layers.arithmetic import Binary, BinaryOp
+from ..layers.convolution import Convolution, ConvolutionDepthWise
 from ..layers.primitives import INT8_MAX
+from ..layers.weighted import Weighted
 
 # Phones hold the input scale in fp16.
 MAX_INPUT_SCALE = FP16_MAX
@@ -31,3 +33,17 @@ def upstream_weight_limit(layer: Layer) -> int:
     """The largest integer that upstream gives this layer's weights. It overlooks grouped ones."""
     narrow = may_use_winograd(layer) and type(layer) is Convolution
     return WINOGRAD_WEIGHT_MAX if narrow else INT8_MAX
+
+
+def exceeds_fp16(layer: Layer) -> bool:
+    """Whether a float layer multiplies by a constant that is infinite in fp16."""
+    if isinstance(layer, BinaryOp):
+        return layer.op_type == Binary.MUL and bool(layer.with_scalar) and abs(layer.b) > FP16_MAX
+    if layer.is_int8 or not isinstance(layer, Weighted):
+        return False
+    return any(max(x.max(), -x.min()) > FP16_MAX for x in layer.weights.values())
+
+
+def clamps_at_minus_128(layer: Layer) -> bool:
+    """Whether requantization alone would not hold this layer to -127 on ARM."""
+    return isinstance(layer, ConvolutionDepthWise) and layer.group % PACK != 0

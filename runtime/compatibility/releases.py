@@ -15,6 +15,11 @@ _LAST_WITHOUT_BLOCKS = 20260526
 BLOCKS_RELEASE = 20261020
 
 
+def asked_release(text: str | int | None) -> int | None:
+    """None where the user named none."""
+    return None if text is None else parse_release(text)
+
+
 def parse_release(text: str | int | None) -> int:
     """From 20240820, the wheel's 1.0.20240820, or `latest`."""
     if text is None:

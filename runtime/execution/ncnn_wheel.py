@@ -1,91 +1,161 @@
 """The `ncnn` wheel behind Net's interface, to score and time models as users' apps run them."""
 
+import os
+import pickle
+import queue
+import shutil
+import subprocess
+import sys
 import tempfile
-from collections.abc import Iterable, Mapping
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..errors import ModelError, NcnnqError
-from ..formats import write_ncnn
+from ..errors import ModelError
+from ..formats import encode_ncnn
 from ..graph import Graph
 from ..layer import Array, Layer
 from ..layers.blocks import in_layout
 from ..layers.shuffles import YoloV5Focus
+from ..shapes import id_blobs
 from .reference import run_layer
 
 # Phones' 16-bit floats are off, so that a result does not depend on the CPU.
 FULL_PRECISION = dict.fromkeys(
     ("use_fp16_packed", "use_fp16_storage", "use_fp16_arithmetic", "use_bf16_storage"), False
 )
+_CHILD = Path(__file__).with_name("ncnn_child.py")
+
+
+class Python(NamedTuple):
+    """The command that starts a Python which has the wheel, and what it adds to the environment."""
+
+    command: Sequence[str] = (sys.executable,)
+    environment: Mapping[str, str] = {}
 
 
 class StockNet:
-    """`options` are those of ncnn's `Net.opt`; any that it leaves out keep ncnn's defaults."""
+    """ncnn runs in child processes, one for each thread that calls at the same time.
+
+    `options` are those of ncnn's `Net.opt`; any that it leaves out keep ncnn's defaults. `files`
+    are the bytes of the graph's .param and .bin, where those very bytes are to be run.
+    """
 
     def __init__(
-        self, graph: Graph, threads: int = 1, options: Mapping[str, bool] = FULL_PRECISION
+        self,
+        graph: Graph,
+        threads: int = 1,
+        options: Mapping[str, bool] = FULL_PRECISION,
+        files: tuple[bytes, bytes] | None = None,
+        python: Python | None = None,
     ) -> None:
-        try:
-            import ncnn
-        except ImportError:
-            raise NcnnqError("this needs stock ncnn: pip install ncnn") from None
-        self._ncnn: Any = ncnn
-        self.output_names = graph.output_names
-        self._net = ncnn.Net()
-        for name, value in {"use_vulkan_compute": False, "num_threads": threads, **options}.items():
-            setattr(self._net.opt, name, value)
-        # The wheel does not own the layers that Python makes for it.
-        self._custom: list[Any] = []
-        for kind in dict.fromkeys(type(layer) for layer in graph if _is_custom(layer)):
-            self._register([layer for layer in graph if type(layer) is kind])
-        with tempfile.TemporaryDirectory() as folder:
-            param, weights = Path(folder, "model.param"), Path(folder, "model.bin")
-            # No wheel reads the layout with tags.
-            write_ncnn(Graph(in_layout(x, tagged=False) for x in graph), param, weights)
-            if self._net.load_param(str(param)) or self._net.load_model(str(weights)):
-                raise ModelError("stock ncnn cannot load the model")
-
-    def _register(self, layers: list[Layer]) -> None:
-        """Let the wheel call the NumPy reference of these layers, which are all of one type."""
-        ncnn, pending = self._ncnn, iter(layers)
-        for layer in layers:
-            if layer.weights or (len(layer.inputs), len(layer.outputs)) != (1, 1):
-                raise layer.error(
-                    "stock ncnn lacks this type, and NumPy can stand in only for a layer "
-                    "with one input, one output and no weights"
-                )
-
-        def create() -> Any:
-            layer = next(pending)
-
-            def forward(_: Any, bottom: Any, top: Any, options: Any) -> int:
-                result = np.ascontiguousarray(run_layer(layer, [np.array(bottom)])[0])
-                top.clone_from(ncnn.Mat(result), options.blob_allocator)
-                return 0
-
-            self._custom.append(type(layer.type_name, (ncnn.Layer,), {"forward": forward})())
-            self._custom[-1].one_blob_only = True
-            return self._custom[-1]
-
-        self._net.register_custom_layer(layers[0].type_name, create, lambda _: None)
+        self.output_names, self._python = graph.output_names, python or Python()
+        self._options = {"use_vulkan_compute": False, "num_threads": threads, **options}
+        self._ids = id_blobs(graph)
+        self._order = {blob: index for index, blob in enumerate(graph.blob_names)}
+        self._custom = [layer for layer in graph if _is_custom(layer)]
+        if layer := missing_layer(graph):
+            raise layer.error(
+                "stock ncnn lacks this type, and NumPy can stand in only for a layer "
+                "with one input, one output and no weights"
+            )
+        self._folder = Path(tempfile.mkdtemp(prefix="ncnnq-"))
+        self._children: list[subprocess.Popen[bytes]] = []
+        self.close = weakref.finalize(self, _clean_up, self._children, self._folder)
+        # No wheel reads the layout of blocks that has tags.
+        param, weights = files or encode_ncnn(Graph(in_layout(x, tagged=False) for x in graph))
+        (self._folder / "model.param").write_bytes(param)
+        (self._folder / "model.bin").write_bytes(weights)
+        self._idle: queue.SimpleQueue[subprocess.Popen[bytes]] = queue.SimpleQueue()
+        self._idle.put(self._start())
 
     def run(
         self, inputs: Mapping[str, Array], outputs: Iterable[str] | None = None
     ) -> dict[str, Array]:
-        results = {}
-        with self._net.create_extractor() as extractor:
-            for name, value in inputs.items():
-                # A Mat only points at the array, and ncnn wants memory that it has aligned.
-                array = np.ascontiguousarray(value, np.float32)
-                extractor.input(name, self._ncnn.Mat(array).clone())
-            for name in self.output_names if outputs is None else outputs:
-                status, mat = extractor.extract(name)
-                if status:
-                    raise ModelError(f"stock ncnn cannot compute {name}")
-                results[name] = np.zeros(0, np.float32) if mat.empty() else np.asarray(mat)
-        return results
+        names = list(self.output_names if outputs is None else outputs)
+        # ncnn frees inner blobs on its way, so they are fetched in running order.
+        ordered = sorted(names, key=lambda name: self._order.get(name, 0))
+        arrays, _ = self._request(inputs, ordered, wanted=True)
+        found = dict(zip(ordered, map(_unpack, arrays), strict=True))
+        return {name: found[name] for name in names}
+
+    def time(self, inputs: Mapping[str, Array]) -> float:
+        """The seconds of one run, as ncnn's own process measures them."""
+        return self._request(inputs, self.output_names, wanted=False)[1]
+
+    def _request(self, inputs: Mapping[str, Array], outputs: list[str], wanted: bool) -> Any:
+        arrays = {
+            name: _pack(np.asarray(x, np.int32 if name in self._ids else np.float32))
+            for name, x in inputs.items()
+        }
+        try:
+            child = self._idle.get_nowait()
+        except queue.Empty:
+            child = self._start()
+        reply = self._exchange(child, (arrays, outputs, wanted))
+        while reply[0] == "compute":
+            (result,) = run_layer(self._custom[reply[1]], [_unpack(reply[2])])
+            reply = self._exchange(child, _pack(result))
+        self._idle.put(child)
+        return reply[1:]
+
+    def _start(self) -> subprocess.Popen[bytes]:
+        with (self._folder / "log").open("ab") as log:
+            child = subprocess.Popen(
+                [*self._python.command, "-P", str(_CHILD)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                stderr=log,
+                cwd=self._folder,
+                env=os.environ | self._python.environment,
+            )
+        self._children.append(child)
+        self._exchange(child, None)
+        self._exchange(child, (self._options, {layer.type_name for layer in self._custom}))
+        return child
+
+    def _exchange(self, child: subprocess.Popen[bytes], message: object) -> Any:
+        assert child.stdin and child.stdout
+        try:
+            if message is not None:
+                pickle.dump(message, child.stdin)
+                child.stdin.flush()
+            reply = pickle.load(child.stdout)
+        except (EOFError, OSError, pickle.UnpicklingError):
+            reply = "failed", f"crashes (status {child.wait()})"
+        if reply[0] != "failed":
+            return reply
+        said = (self._folder / "log").read_text(errors="replace").strip().splitlines()
+        raise ModelError(": ".join([f"stock ncnn {reply[1]}", *said[-1:]]))
+
+
+def _pack(array: Array) -> tuple[tuple[int, ...], bytes]:
+    return array.shape, array.tobytes()
+
+
+def _unpack(packed: tuple[tuple[int, ...], bytes]) -> Array:
+    shape, data = packed
+    is_int8 = len(data) == np.prod(shape) and len(data) > 0
+    return np.frombuffer(bytearray(data), np.int8 if is_int8 else np.float32).reshape(shape)
+
+
+def _clean_up(children: Iterable[subprocess.Popen[bytes]], folder: Path) -> None:
+    for child in children:
+        child.kill()
+        # This closes the pipes, and waits.
+        with suppress(OSError), child:
+            pass
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def missing_layer(graph: Graph) -> Layer | None:
+    """A custom layer that keeps the wheel from running the model."""
+    custom = filter(_is_custom, graph)
+    return next((x for x in custom if x.weights or (len(x.inputs), len(x.outputs)) != (1, 1)), None)
 
 
 def _is_custom(layer: Layer) -> bool:

@@ -8,6 +8,7 @@ from ..errors import ModelError
 from ..files import Readable, read_lines, source_name
 from ..graph import Graph
 from ..layer import LAYER_TYPES, Layer, ParamValue, as_float32, layer_type
+from . import guard
 
 LayerType = TypeVar("LayerType", bound=Layer)
 
@@ -50,6 +51,8 @@ def read_param(source: Readable, keep_unknown: bool = False) -> Graph:
         )
     graph = Graph()
     for number, line in lines[2:]:
+        if guard.is_guard(line):
+            continue
         try:
             graph.append(_parse_layer(line))
         except ModelError as error:
@@ -140,8 +143,10 @@ def _parse_number(text: str) -> int | float:
 
 
 def format_param(graph: Graph) -> str:
-    lines = [MAGIC, f"{len(graph)} {len(graph.blob_names)}", *map(_format_layer, graph)]
-    return "\n".join(lines) + "\n"
+    lines, blobs = list(map(_format_layer, graph)), len(graph.blob_names)
+    if guarding := guard.guard_lines(graph):
+        lines, blobs = lines + guarding, blobs + guard.BLOBS
+    return "\n".join([MAGIC, f"{len(lines)} {blobs}", *lines]) + "\n"
 
 
 def _format_layer(layer: Layer) -> str:

@@ -105,7 +105,7 @@ def test_sequence_layers_need_no_list():
     assert table("m.param m.bin m.table").exit_code == 0
     keys = [line.split()[0] for line in Path("m.table").read_text().splitlines()]
     assert keys == ["embed_param_0", "lstm_param_0", "lstm_param_1"]
-    assert "older ncnn builds cannot load" in int8("m.param m.bin q.param q.bin m.table").stdout
+    assert "ncnn: 20241226 or newer" in int8("m.param m.bin q.param q.bin m.table").stdout
     assert sqnr_in_ncnn({"ids": np.arange(9, dtype=np.int32)}) > 25
 
     def int8_names(options):

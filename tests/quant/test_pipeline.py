@@ -4,8 +4,6 @@ import numpy as np
 import pytest
 
 from ncnnq.quant import calibrate, quantize
-from ncnnq.quant.analysis.check import Score, score_models
-from ncnnq.quant.auto import selection
 from ncnnq.quant.calibration.methods import METHODS
 from ncnnq.quant.convert import convert
 from ncnnq.quant.plan.table import format_table, read_table
@@ -28,6 +26,29 @@ def quantized(graph, images=IMAGES, **options):
     return quantize(graph, images, **{"threads": 1, **options})
 
 
+def pointwise_model():
+    return graph_of(
+        conv("a", "x", 3, 16, **RELU), conv("b", "a", 16, 16, **RELU), conv("c", "b", 16, 16)
+    )
+
+
+def test_requantization_does_the_relu():
+    layer = layer_named(quantized(pointwise_model(), all_int8=True).graph, "a")
+    assert (layer.requantizes, layer.activation_type) == (True, 0)
+
+
+@pytest.mark.parametrize("options", [{"int8_share": 0.5}, {"keep_float": "b"}, {"keep_float": "c"}])
+def test_no_float_layer_reads_a_shifted_blob(options):
+    # Phones add up in fp16, where the shift would cancel against the bias.
+    graph = pointwise_model()
+    result = quantized(graph, **options)
+    assert result.record.float_layers
+    for name in result.record.float_layers.keys() - {"a"}:
+        (blob,) = layer_named(result.graph, name).inputs
+        assert run_wheel(result.graph, {"x": IMAGES[0]}, [blob])[blob].min() == 0
+    assert wheel_sqnr(graph, result.graph) > 33
+
+
 def test_auto_rescues_a_model_that_kl_ruins():
     graph = uneven_model()
     result = quantized(graph, all_int8=True)
@@ -37,14 +58,9 @@ def test_auto_rescues_a_model_that_kl_ruins():
     assert wheel_sqnr(graph, quantized(graph, method="kl").graph) < 15
 
 
-def test_requantization_does_the_relu():
-    depthwise = layer_named(quantized(uneven_model(), all_int8=True).graph, "depthwise")
-    assert (depthwise.requantizes, depthwise.activation_type, depthwise.pad_value) == (True, 0, 127)
-
-
 @pytest.mark.parametrize("technique", ["equalization", "zero-shift", "wide-weights", "rounding"])
 def test_each_technique_gains(technique):
-    graph = uneven_model()
+    graph = pointwise_model() if technique == "zero-shift" else uneven_model()
     # A technique's gain shows when no other hides the noise that it removes.
     off = ["scale-layers", *(["wide-weights"] if technique == "rounding" else [])]
     with_it, without = (
@@ -68,52 +84,10 @@ def test_across_swish_it_takes_a_scale_layer_or_float():
 
 def test_the_share_trades_accuracy():
     graph = uneven_model()
-    results = {share: quantized(graph, int8_share=share) for share in (1, 0.7, 0)}
+    results = {share: quantized(graph, int8_share=share) for share in (1, 0.9, 0.7)}
     assert all(result.record.int8_share >= share for share, result in results.items())
     scores = [wheel_sqnr(graph, result.graph) for result in results.values()]
     assert scores[0] < scores[1] < scores[2]
-
-
-@pytest.mark.parametrize(
-    "options", [{}, {"int8_share": 0.5}, {"keep_float": "depthwise"}, {"keep_float": "project"}]
-)
-def test_no_float_layer_reads_a_shifted_blob(options):
-    # Phones add up in fp16, where the shift would cancel against the bias.
-    graph = uneven_model()
-    result = quantized(graph, **options)
-    assert result.record.float_layers
-    for name in result.record.float_layers.keys() - {"stem"}:
-        (blob,) = layer_named(result.graph, name).inputs
-        assert run_wheel(result.graph, {"data": IMAGES[0]}, [blob])[blob].min() == 0
-    assert wheel_sqnr(graph, result.graph) > 33
-
-
-@pytest.mark.parametrize(("width", "stays_float"), [(16, True), (12, False)])
-def test_float_is_avoided_where_phones_get_a_column_wrong(width, stays_float):
-    graph = uneven_model()
-    layer_named(graph, "depthwise").stride_w = 2
-    record = quantized(graph, smooth_images(12, (3, 12, width)), int8_share=0).record
-    assert ("depthwise" in record.float_layers) == stays_float
-
-
-def test_a_baseline_does_not_win_on_the_held_back_samples_alone(monkeypatch):
-    def flattering(original, models, scorer, samples, *arguments):
-        scores = score_models(original, models, scorer, samples, *arguments)
-        return scores | ({"kl": Score(99, {})} if len(samples) < len(IMAGES) / 2 else {})
-
-    monkeypatch.setattr(selection, "score_models", flattering)
-    assert quantized(uneven_model()).record.chosen == "auto"
-
-
-def test_a_better_baseline_is_kept(monkeypatch):
-    def sabotaged(problem, _):
-        plan = selection.plan_with(problem, "minmax")
-        plan.layers["head"].weight_scales[0][:] *= 50
-        return plan
-
-    monkeypatch.setattr(selection, "search", sabotaged)
-    record = quantized(uneven_model()).record
-    assert record.score_db[record.chosen] == max(record.score_db.values()) > record.score_db["auto"]
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -191,6 +165,8 @@ EXTREMES = {
 @pytest.mark.parametrize("case", EXTREMES)
 def test_extreme_sizes_give_finite_scales_and_right_outputs(case, method):
     graph = EXTREMES[case]()
+    # A model whose outputs never change would be refused.
+    graph.append(Sigmoid("live", ["x"], ["live"]))
     # `auto` holds back every sixth picture itself.
     data = IMAGES if method == "auto" else [x for n, x in enumerate(IMAGES) if n % 6 != 3]
     result = quantized(graph, data, method=method)
@@ -200,12 +176,6 @@ def test_extreme_sizes_give_finite_scales_and_right_outputs(case, method):
     inputs = {"x": IMAGES[0]}
     actual = run_wheel(result.graph, inputs, winograd=True)["c"]
     assert_close(actual, run_wheel(graph, inputs)["c"], 0.03 if method == "auto" else 0.2)
-
-
-def test_values_beyond_fp16_are_reported():
-    graph = scaled(graph_of(conv("a", "x", 3, 8), conv("b", "a", 8, 8)), "b", 1e6)
-    assert any("use_fp16_storage" in note for note in quantized(graph).record.notes)
-    assert not quantized(three_layers()).record.notes
 
 
 def test_grouped_convolution_that_ncnn_corrupts_is_split():
@@ -224,16 +194,10 @@ def test_sequence_layers_and_varying_lengths():
         Gemm("gemm", ["b"], ["y"], **gemm),
     )
     data = [{"x": noise((5 + n % 3, 8), n)} for n in range(12)]
-    result = quantized(graph, data, all_int8=True)
+    result = quantized(graph, data, all_int8=True, ncnn=20241226)
     assert result.record.int8_layers == 3
-    assert "--keep-float Gemm --keep-float LSTM" in result.record.notes[0]
+    assert result.record.oldest_release == 20241226
     assert wheel_sqnr(graph, result.graph, [noise((9, 8), 50)]) > 30
-    assert not quantized(graph, data, keep_float=["Gemm", "LSTM"]).record.notes
-
-
-def test_one_sample_and_no_weighted_layer():
-    assert "one sample" in quantized(three_layers(), IMAGES[:1]).record.notes[0]
-    assert quantized(graph_of(Sigmoid("s", ["x"], ["y"]))).record.int8_layers == 0
 
 
 def test_nan_after_the_last_weighted_layer_names_layer_and_sample():

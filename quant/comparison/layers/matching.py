@@ -23,6 +23,7 @@ _MOST_CHANNELS, _MOST_PIXELS = 16, 4096
 # How many blobs of the same shape are tried, before and after the likeliest place.
 _REACH = 48
 # What `quantize` adds to the name of a blob whose values it scales or shifts.
+_RENAMED = re.compile(r"_(rescaled|int8)(_[0-9]+)?$")
 _RESCALED = re.compile(r"_rescaled(_[0-9]+)?$")
 
 
@@ -72,7 +73,7 @@ def match_blobs(
     """
     graph, theirs = pair.float_graph, pair.int8_inputs(inputs)
     shapes, their_shapes = _squeezed_shapes(graph, inputs), _squeezed_shapes(dequantized, theirs)
-    names = {x: _RESCALED.sub("", x) if is_rescaled(x, graph) else x for x in blobs}
+    names = {x: x if graph.has_blob(x) else _RENAMED.sub("", x) for x in blobs}
     namesakes = {x: name for x, name in names.items() if shapes.get(name) == their_shapes[x]}
     # A name can be a coincidence, as both converters may number their blobs.
     matches = {

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import NodeProto, helper
 
+from ...compatibility.rule import Context
 from ...compatibility.rules import INPUT_SCALE_OVERFLOWS, WINOGRAD_OVERFLOWS
 from ...errors import ModelError
 from ...graph import Graph
@@ -100,7 +101,7 @@ def _scales(layer: Quantizable, stored: Quantized) -> StoredScales | str:
         return "its weights have other than one scale per filter or group"
     int8 = layer.to_int8([scales], 1 / stored.step)
     for rule in (INPUT_SCALE_OVERFLOWS, WINOGRAD_OVERFLOWS):
-        if rule.applies(int8, {}):
+        if rule.applies(int8, Context(Graph())):
             return rule.reason
     return StoredScales(scales, 1 / stored.step)
 

@@ -3,7 +3,6 @@
 import numpy as np
 import pytest
 
-from ncnnq.quant.analysis.fp16 import RoundToHalf
 from ncnnq.quant.analysis.scoring import find_parts
 from ncnnq.quant.auto.allocation import Budget, Cost, Option, allocate, choose_options
 from ncnnq.quant.auto.search import fit_layer
@@ -13,6 +12,7 @@ from ncnnq.quant.data.split import hold_back
 from ncnnq.quant.fitting.noise_model import NoiseModel, Tail, best_qparams
 from ncnnq.quant.techniques import TECHNIQUES
 from ncnnq.quant.techniques.gptq import covariance, join_blocks, round_compensated, split_blocks
+from ncnnq.quant.verification.fp16 import RoundToHalf
 from ncnnq.runtime import Graph, Net
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise
 from ncnnq.runtime.layers.joining import Concat
@@ -134,7 +134,7 @@ def test_the_usual_limit_gives_way_only_to_save_a_ruined_model():
 
     assert allocate(large_layer(0.01), None) == [0]
     assert allocate(large_layer(0.5), None) == [1]
-    assert allocate(large_layer(0.5), int8_share=0.5) == [0]
+    assert allocate(large_layer(0.5), float_work=0.5) == [0]
 
 
 def test_joined_boxes_and_scores_are_scored_apart():

@@ -1,9 +1,11 @@
 """Equalization and the zero shift leave the float model's results in stock ncnn as they were."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
-from ncnnq.quant.auto.selection import measure
+from ncnnq.quant.auto.problem import measure
 from ncnnq.quant.data.samples import open_samples
 from ncnnq.quant.fitting.channels import FIXED, channel_classes
 from ncnnq.quant.fitting.draft import Draft
@@ -29,9 +31,9 @@ def one(kind, **params):
     return lambda x, y: [make(kind, x, y, **params)]
 
 
-def residual(x, y):
+def residual(x, y, kernel=3):
     add = make("BinaryOp", f"{x} {y}c", f"{y}s")
-    return [conv(f"{y}c", x, 16, 16, 3), add, make("ReLU", f"{y}s", y)]
+    return [conv(f"{y}c", x, 16, 16, kernel), add, make("ReLU", f"{y}s", y)]
 
 
 def halves_swapped(x, y):
@@ -72,18 +74,19 @@ BLOCKS = {
     "transpose": (one("Permute", order_type=1), False, True),
     "rows joined": (lambda x, y: [make("Concat", f"{x} {x}", y, axis=1)], False, True),
     "instance norm": (one("InstanceNorm", channels=16), False, False),
-    "residual": (residual, True, True),
+    "residual": (residual, True, False),
+    "residual of a 1x1": (partial(residual, kernel=1), True, True),
     "slice": (halves_swapped, True, True),
     "crop": (cropped_and_joined, True, True),
     "squeeze-excite": (squeeze_excite, True, False),
     "depthwise": (
         lambda x, y: [conv(y, x, 16, 16, 3, ConvolutionDepthWise, group=16, **RELU)],
         True,
-        True,
+        False,
     ),
-    "grouped": (lambda x, y: [conv(y, x, 16, 16, 3, ConvolutionDepthWise, group=4)], True, True),
+    "grouped": (lambda x, y: [conv(y, x, 16, 16, 3, ConvolutionDepthWise, group=4)], True, False),
     "own border": (lambda x, y: [conv(y, x, 16, 16, 3, pad_value=0.5)], False, False),
-    "same padding": (lambda x, y: [conv(y, x, 16, 16, 3, pad_left=-233, **RELU)], True, True),
+    "same padding": (lambda x, y: [conv(y, x, 16, 16, 3, pad_left=-233, **RELU)], True, False),
     "deconvolution": (
         one("Deconvolution", num_output=16, kernel_w=2, weight_data_size=1024),
         True,
@@ -131,12 +134,12 @@ def test_random_chains(seed):
     graph = model(rng.choice(list(BLOCKS), 4), int(rng.choice([1, 3])), seed)
     after, inputs = rewritten(graph)
     assert_same_results(graph, after)
-    assert all(item.zero >= 0 for item in inputs.values() if item.layer.is_padded)
+    assert all(item.zero == 0 for item in inputs.values() if item.layer.is_padded)
 
 
 @pytest.mark.parametrize(
     ("blocks", "kernel", "zero"),
-    [([], 1, -127), ([], 3, 127), (["max pooling"], 1, -127), (["max pooling"], 3, 0)],
+    [([], 1, -127), ([], 3, 0), (["max pooling"], 1, -127), (["max pooling"], 3, 0)],
 )
 def test_where_zero_goes_after_a_relu(blocks, kernel, zero):
     assert rewritten(model(blocks, kernel))[1]["out"].zero == zero

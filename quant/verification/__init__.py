@@ -1,0 +1,1 @@
+"""Checking the float model, and then the bytes that are to be written."""

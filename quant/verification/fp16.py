@@ -1,0 +1,102 @@
+"""Phones and GPUs hold blobs and constants in fp16. Where that ruins a model, it is masked."""
+
+import bisect
+from typing import NamedTuple
+
+import numpy as np
+
+from ...runtime.compatibility.rule import Off
+from ...runtime.graph import Graph
+from ...runtime.layer import FP16_MAX, FP16_SMALLEST_NORMAL, Array, Layer
+from ...runtime.layers.arithmetic import BinaryOp
+from ...runtime.layers.wiring import Input, Split
+from ...runtime.shapes import id_blobs
+from ..data.samples import Samples
+from .check import Checker
+
+_SAMPLES = 4
+# fp16 flips some roundings, which can move the score of a few samples by a few dB. A greater
+# loss, to a score that is no longer good, means overflow or underflow.
+_RUIN_DB, _GOOD_DB = 6.0, 25.0
+
+
+class Guarded(NamedTuple):
+    graph: Graph
+    # The scores on a few samples: as on a PC, and as on a phone.
+    fp32_db: float
+    fp16_db: float
+
+
+def guard_fp16(graph: Graph, checker: Checker, samples: Samples) -> Guarded:
+    """The model, with fp16 off for as few of its first layers as it takes."""
+    few = samples[:_SAMPLES]
+    scores = checker.scores({"fp32": graph, "fp16": as_on_phones(graph)}, few)
+    fp32_db, fp16_db = scores["fp32"].overall_db, scores["fp16"].overall_db
+    enough = min(fp32_db - _RUIN_DB, _GOOD_DB)
+    if fp16_db >= enough:
+        return Guarded(graph, fp32_db, fp16_db)
+
+    def score(count: int) -> float:
+        return checker.score(as_on_phones(_without_fp16(graph, count)), few).overall_db
+
+    count = bisect.bisect_left(range(len(graph)), True, key=lambda n: score(n) >= enough)
+    return Guarded(_without_fp16(graph, count), fp32_db, score(count))
+
+
+def _without_fp16(graph: Graph, count: int) -> Graph:
+    """ncnn does not convert fp16 for a masked layer, so the mask has to start at the inputs."""
+    graph = graph.copy()
+    for layer in list(graph)[:count]:
+        if not isinstance(layer, Input):
+            layer.feature_mask |= Off.FP16
+    return graph
+
+
+class RoundToHalf(Layer):
+    """What storing a float blob in fp16 does to it."""
+
+    traced = True
+
+    def forward(self, *inputs: Array) -> Array:
+        x = inputs[0]
+        if x.dtype == np.int8:
+            return x
+        # Veltkamp's split keeps 11 bits. Adding 0.75 leaves the steps of fp16's subnormals.
+        spread_out = x * 8193.0
+        normal, subnormal = spread_out - (spread_out - x), (x + 0.75) - 0.75
+        size = np.abs(x)
+        finite = np.where(size < FP16_SMALLEST_NORMAL, subnormal, normal)
+        return np.where(size > FP16_MAX, x * 1e38, finite)
+
+
+def as_on_phones(graph: Graph) -> Graph:
+    """A copy that holds in fp16 what ncnn on ARM does by default. Its sums stay float32."""
+    layers: list[Layer] = []
+    ids = id_blobs(graph)
+    rounded: set[str] = set()
+    for original in graph:
+        layer = original.copy()
+        if layer.feature_mask & Off.FP16_STORAGE or not layer.traced or isinstance(layer, Split):
+            layers.append(layer)
+            continue
+        for index, blob in enumerate(layer.inputs):
+            if blob not in rounded and blob not in ids:
+                # No blob's name has a space in it.
+                layer.inputs[index] = name = f"{blob} for {layer.outputs[0]} {index}"
+                layers.append(RoundToHalf(name, [blob], [name]))
+        _round_constants(layer)
+        layers.append(layer)
+        if layer.inputs:
+            layer.outputs = [f"{blob} exact" for blob in original.outputs]
+            layers += [RoundToHalf(blob, [f"{blob} exact"], [blob]) for blob in original.outputs]
+            rounded.update(original.outputs)
+    return Graph(layers)
+
+
+def _round_constants(layer: Layer) -> None:
+    names = ["input_scale"] if layer.is_int8 else layer.output_terms or ()
+    with np.errstate(over="ignore"):
+        for name in layer.weights.keys() & names:
+            layer.weights[name] = layer.weights[name].astype(np.float16).astype(np.float32)
+        if isinstance(layer, BinaryOp):
+            layer.b = float(np.float16(layer.b))
