@@ -154,8 +154,7 @@ def _noise(sensitivity: Sensitivity, layer: Layer, candidate: Candidate) -> floa
     if isinstance(candidate.decision, FloatLayer):
         return 0
     layers: list[Layer] = [Input(blob, [], [blob]) for blob in dict.fromkeys(layer.inputs)]
-    layers += [candidate.before] if candidate.before else []
-    net = Net(Graph([*layers, candidate.decision.apply(candidate.layer)]), threads=1)
+    net = Net(Graph([*layers, *candidate.layers]), threads=1)
     return sensitivity.noise(layer.outputs, map(net.run, sensitivity.inputs(layer)))
 
 

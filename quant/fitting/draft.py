@@ -75,19 +75,25 @@ class Cost(NamedTuple):
 
 
 class Candidate(NamedTuple):
-    """One way to run a layer: its float form, maybe behind a layer that it undoes, and its plan."""
+    """One way to run a layer: its float form, its plan, and float layers that go round it."""
 
     layer: Layer
     decision: Decision
     # Beyond that of plain int8.
     cost: Cost = Cost()
-    before: Layer | None = None
+    before: tuple[Layer, ...] = ()
+    after: tuple[Layer, ...] = ()
+
+    @property
+    def layers(self) -> list[Layer]:
+        """As they would be written. The last gives the outputs of the layer that they replace."""
+        decision = self.decision
+        own = decision.apply(self.layer) if isinstance(decision, Int8Layer) else self.layer
+        return [*self.before, own, *self.after]
 
     def install(self, graph: Graph) -> None:
-        old = graph.producer(self.layer.outputs[0])
-        if self.before:
-            graph.insert_before(old, self.before.copy())
-        graph.replace(old, self.layer.copy())
+        layers = [layer.copy() for layer in (*self.before, self.layer, *self.after)]
+        graph.replace(graph.producer(layers[-1].outputs[0]), *layers)
 
 
 class LayerInput:

@@ -48,4 +48,5 @@ class ScaleLayers(Technique):
         fold_before(reader, inverse, -weights["bias"] * inverse)
         time = costs.SCALE_TIME_PER_VALUE * math.prod(shape)
         cost = draft.cost(size=costs.stored_bytes(scale), time=time)
-        return Candidate(reader, draft.fit(reader, item.seen.mapped(gain, zero), 1.0), cost, scale)
+        decision = draft.fit(reader, item.seen.mapped(gain, zero), 1.0)
+        return Candidate(reader, decision, cost, before=(scale,))

@@ -6,7 +6,7 @@ ReLU followed by a shift is a Clip, and the shift fits into the biases on both s
 """
 
 from collections import defaultdict
-from collections.abc import Container, Mapping
+from collections.abc import Container, Iterable, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,9 +55,8 @@ class ZeroShift(Technique):
         return blobs
 
 
-def _magnifies(scale_layer: Layer | None) -> bool:
-    factors = scale_layer.weights["scale"] if scale_layer else 0
-    return bool(np.max(np.abs(factors)) > settings.MOST_MAGNIFIED)
+def _magnifies(scale_layers: Iterable[Layer]) -> bool:
+    return any(np.abs(x.weights["scale"]).max() > settings.MOST_MAGNIFIED for x in scale_layers)
 
 
 def find_regions(
