@@ -179,9 +179,6 @@ class Graph:
                     continue
                 copies = [claim_name(f"{blob}_copy{n}", taken) for n in range(len(readers))]
                 split = Split(claim_name(f"{blob}_split", taken), [blob], copies)
-                if any(reader.type_name == "Embed" for reader in readers):
-                    # Ids are int32. Keep ncnn from casting them to fp16 or bf16, or for a GPU.
-                    split.feature_mask = 2 | 4 | 16
                 graph.insert_before(graph._layers[graph._layers.index(producer) + 1], split)
                 for reader, copy in zip(readers, copies, strict=True):
                     graph.set_input(reader, reader.inputs.index(blob), copy)

@@ -129,3 +129,11 @@ def test_the_advice_of_each_refusal_works():
     assert run(model, *options).exit_code == 0
     x = noise((20,))
     assert_close(in_ncnn({"x": x}, "b"), np.maximum(x - 1 + 15, 0))
+
+
+def test_inputs_that_all_saturate_do_not_fail_the_check_of_stored_scales():
+    body = """s = Sub(x, mean) q = QuantizeLinear(s, step, zero) d = DequantizeLinear(q, step, zero)
+        wd = DequantizeLinear(w, step, zero) y = Conv(d, wd)"""
+    constants = {"mean": 128.0, "step": 0.5, "zero": np.int8(0), "w": np.int8([[[[127]], [[9]]]])}
+    assert run(parse("(float[1,2,4,4] x) => (float y)", body, **constants)).exit_code == 0
+    assert load_graph("ncnn.param").producer("y").int8_scale_term

@@ -75,11 +75,6 @@ def check_feeds(model, *samples, tolerance=1e-4, **options):
     return graph
 
 
-def has_expressions(graph):
-    """Whether a layer has a shape expression, which needs ncnn 20250503."""
-    return any(isinstance(value, str) for layer in graph for value in layer.params.values())
-
-
 def kinds(graph):
     """How many layers of each type follow the inputs."""
     return Counter(layer.type_name for layer in graph if layer.type_name != "Input")

@@ -11,19 +11,13 @@ from typing import Any
 import numpy as np
 
 from ...compatibility.releases import DEFAULT_RELEASE
+from ...compatibility.remedies import layer_release
+from ...compatibility.rule import Context
 from ...graph import Graph
 from ...layer import Array, Layer, layer_type
 from ...layers.axes import AXIS_LETTERS, MAX_BLOB_VALUES, MAX_RANK
 from ..imported import input_layer
 from .sizes import Dims, Inexpressible, Size, is_fixed
-
-_FIRST_RELEASES = {
-    "Gemm": 20240410,
-    "Flip": 20250916,
-    "RMSNorm": 20240820,
-    "SDPA": 20260526,
-    "RotaryEmbed": 20260526,
-}
 
 # fp16 holds each whole number up to this one.
 FP16_WHOLE_NUMBERS = 2048
@@ -91,9 +85,11 @@ class Builder:
         self.readers: Counter[str] = Counter()
         self._serials = itertools.count()
 
-    def has(self, kind: str) -> bool:
-        """Whether the release that the graph is for has this type of layer."""
-        return self.release >= _FIRST_RELEASES[kind]
+    def has(self, kind: str, **params: Any) -> bool:
+        """Whether the release that the graph is for runs such a layer."""
+        layer = layer_type(kind)(kind, ["x"], ["y"], **params)
+        context = Context(Graph([input_layer("x", "x", ())]))
+        return self.release >= layer_release(layer, context)
 
     def whole(self, blob: str) -> Value:
         """The blob as a tensor of its own shape."""

@@ -95,8 +95,8 @@ def fuse_multihead(builder: Builder, last: Layer) -> Value | None:
 
 def fuse_sdpa(builder: Builder, mix: Layer) -> Value | None:
     """The SDPA that ends in this product with the values."""
-    core = _find_core(builder, mix) if builder.has("SDPA") else None
-    if not core or not _is_private(builder, set(core.layers[1:]), mix):
+    core = _find_core(builder, mix)
+    if not core or not builder.has("SDPA") or not _is_private(builder, set(core.layers[1:]), mix):
         return None
     groups = [(0,), (1,), (2,)]
     try:

@@ -78,7 +78,7 @@ def suits_gemm(builder: Builder) -> bool:
     """Gemm is wrong on phones before 20240410. A convolutional model gains too little by it."""
     kinds = Counter(layer.type_name for layer in builder.graph.needed_for(builder.outputs.values()))
     convolutions = sum(count for kind, count in kinds.items() if "onvolution" in kind)
-    return builder.has("Gemm") and kinds["Gemm"] > convolutions
+    return builder.has("Gemm", constantB=1) and kinds["Gemm"] > convolutions
 
 
 def gemm_as_convolution(builder: Builder, layer: Layer) -> Value | None:

@@ -8,9 +8,9 @@ import numpy as np
 from onnx import ModelProto
 
 from ...compatibility.releases import DEFAULT_RELEASE
+from ...compatibility.remedies import oldest_release
 from ...errors import ModelError, NcnnqError
 from ...files import StrPath
-from ...graph import Graph
 from ..builder import ncnn_name
 from ..imported import Constants, Imported, Shapes, input_layer
 from .check import Mismatch, check_conversion, rounding_trials
@@ -145,11 +145,6 @@ def _settle_release(imported: Imported, feeds: list[Feed], release: int) -> None
     if release < DEFAULT_RELEASE or any(feed.varies and feed.given for feed in feeds):
         raise Unconvertible(message)
     imported.notes.append(message)
-
-
-def oldest_release(graph: Graph) -> int:
-    texts = (value for layer in graph for value in layer.params.values() if isinstance(value, str))
-    return 20250503 if any(texts) else 0
 
 
 def _unbatched(source: Source, batch: int) -> Source:

@@ -150,4 +150,6 @@ def _pair(
     stated = attributes(quantize).get("output_dtype")
     limits = np.iinfo(helper.tensor_dtype_to_np_dtype(stated) if stated else zero.dtype)
     low, high = ((limit - zero.item()) * step.item() for limit in (limits.min, limits.max))
-    return quantize.input[0], Grid(step.item(), low, high)
+    grid = Grid(step.item(), low, high)
+    # ncnn's int8 has no -128, and the float graph should stand for the int8 one.
+    return quantize.input[0], grid._replace(low=-high) if grid.is_symmetric else grid

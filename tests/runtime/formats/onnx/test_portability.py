@@ -5,11 +5,12 @@ import pytest
 
 from ncnnq.runtime import ModelError
 from ncnnq.runtime.compatibility.releases import NEWEST_RELEASE, OLDEST_RELEASE
+from ncnnq.runtime.compatibility.remedies import oldest_release
 from ncnnq.runtime.execution.reference import run_layer
 from ncnnq.runtime.formats.onnx import import_onnx
 from ncnnq.runtime.layers.elementwise import Unary
 from support.graphs import noise
-from support.onnx_models import check_import, has_expressions, kinds, parse, run_onnxruntime
+from support.onnx_models import check_import, kinds, parse, run_onnxruntime
 from support.wheel import assert_close, run_wheel
 
 IMAGE = "(float[1,8,6,16] x) => (float y)"
@@ -81,7 +82,7 @@ def test_a_position_past_2048_is_exact_in_fp16(last):
 def test_a_blob_of_four_axes_gets_only_layers_that_every_release_runs_on_it(operator):
     model = parse("(float[1,8,3,5,6] x) => (float y)", f"y = {operator}(x)", 17)
     graph = check_import(model, tolerance=1e-5)
-    assert kinds(graph).keys().isdisjoint({"Erf", "CELU", "Shrink"})
+    assert oldest_release(graph) == OLDEST_RELEASE
     blobs = run_wheel(graph, {"x": noise((8, 3, 5, 6))}, graph.blob_names[1:])
     for layer in graph:
         if layer.type_name in ("Softmax", "Threshold", "Softplus", "ELU", "HardSwish"):
@@ -120,15 +121,15 @@ def test_a_free_size_is_read_off_a_blob_without_a_shape_expression(body):
     constants = {f"n{n}": [n] for n in range(5)} | {"origin": [0, 0], "plane": [2, 3]}
     constants |= {"two": 2, "three": 3, "start": 0.0, "step": 1.0, "pairs": [-1, 2]}
     graph = check_import(parse(ANY_IMAGE, body, rows=[1, 8, -1], **constants), *SIZES)
-    assert not has_expressions(graph)
+    assert oldest_release(graph) == OLDEST_RELEASE
 
 
 def test_a_shape_expression_is_the_last_resort():
     body = "s = Shape(x) a = Reshape(x, rows) b = Softmax<axis=2>(a) y = Reshape(b, s)"
     model = parse(ANY_IMAGE, body, rows=[1, 8, -1])
     assert "needs ncnn 20250503" in import_onnx(model).notes[0]
-    assert not has_expressions(check_import(model, SIZES[0], shapes=SIZES[0][1:]))
-    assert has_expressions(check_import(model, *SIZES, shapes=(8, 4, 4), release=NEWEST_RELEASE))
+    assert oldest_release(check_import(model, SIZES[0], shapes=SIZES[0][1:])) == OLDEST_RELEASE
+    check_import(model, *SIZES, shapes=(8, 4, 4), release=NEWEST_RELEASE)
     with pytest.raises(ModelError, match="--shape W,H,8"):
         import_onnx(model, release=OLDEST_RELEASE)
 

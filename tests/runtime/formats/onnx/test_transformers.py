@@ -5,10 +5,11 @@ import pytest
 
 from ncnnq.runtime import ModelError
 from ncnnq.runtime.compatibility.releases import NEWEST_RELEASE, OLDEST_RELEASE
+from ncnnq.runtime.compatibility.remedies import mend, oldest_release
 from ncnnq.runtime.formats.onnx import import_onnx
 from ncnnq.runtime.layer import FLOAT_MAX, FP16_MAX
 from support.graphs import noise
-from support.onnx_models import check_feeds, check_import, has_expressions, kinds, parse
+from support.onnx_models import check_feeds, check_import, kinds, parse
 
 TOKENS = "(float[1,T,16] x) => (float y)"
 LENGTHS = [(1, 1, 16), (1, 6, 16), (1, 19, 16)]
@@ -94,7 +95,7 @@ def test_a_text_model_takes_any_length_in_every_release(masking, positions):
     model = parse(signature, body, list=[list(range(24))], **CONSTANTS)
     graph = check_feeds(model, *sentences(1, 7, 16), release=OLDEST_RELEASE)
     assert kinds(graph)["MultiHeadAttention"] == 1
-    assert not has_expressions(graph)
+    assert oldest_release(graph) == OLDEST_RELEASE
     assert [layer.type_name for layer in graph.consumers("ids")] == ["Embed"]
     assert all(abs(layer.b) < FP16_MAX for layer in graph if layer.type_name == "BinaryOp")
 
@@ -105,7 +106,7 @@ def test_positions_that_are_counted_from_the_ids():
         placed = Gather(places, at) words = Gather(table, ids) y = Add(words, placed)"""
     model = parse("(int64[1,T] ids) => (float y)", body, **CONSTANTS)
     graph = check_feeds(model, {"ids": np.int64([[7, 49, 3, 1, 5, 2, 1, 1]])})
-    [split] = graph.with_splits().consumers("ids")
+    [split] = mend(graph).consumers("ids")
     assert split.feature_mask & 2, "a phone would cast the int32 ids to fp16"
 
 
