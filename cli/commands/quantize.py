@@ -6,9 +6,12 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ...runtime.compatibility.releases import BLOCKS_RELEASE
+from ...runtime.errors import DataError
 from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import model_files
 from ..app import progress_bars
+from ..options.blocks import BlockOptions, block_summary
 from ..options.inputs import DataOption, InputOptions
 from ..options.release import ReleaseOption, needs_line
 from ..options.scheduling import SchedulerOption
@@ -32,6 +35,7 @@ def quantize(
         ),
     ],
     inputs: InputOptions,
+    blocks: BlockOptions,
     method: Annotated[
         str, typer.Option(metavar="NAME", help="auto, kl, aciq, eq, minmax, percentile or mse.")
     ] = "auto",
@@ -64,28 +68,50 @@ def quantize(
 ) -> None:
     """Make an int8 model for stock ncnn from a float model and sample inputs, and check it."""
     from ...quant import pipeline
-    from ...quant.quantized import output_files
+    from ...quant.llm.pipeline import quantize_weights
+    from ...quant.quantized import Quantized, output_files
 
     written = [*output_files(output), *([html] if html else [])]
     check_outputs(written, model_files(model))
+    if blocks.is_wanted:
+        ncnn = ncnn or str(BLOCKS_RELEASE)
     source = inputs.import_model(model, ncnn=ncnn)
     samples = inputs.open_samples(source.graph, data)
     check_outputs(written, [*samples.files, *data])
     with progress_bars() as progress:
-        result = pipeline.quantize(
-            # The importer's notes have been shown already.
-            replace(source, notes=[]),
-            samples,
-            method=method,
-            ncnn=ncnn,
-            keep_float=keep_float or (),
-            keep_blobs=keep_blob or (),
-            all_int8=all_int8,
-            int8_share=int8_share,
-            scheduler=scheduler,
-            threads=inputs.threads,
-            progress=progress,
-        )
+        result: Quantized
+        if blocks.is_wanted:
+            if all_int8 or int8_share is not None or scheduler:
+                raise DataError("weights in blocks take no --all-int8, --int8-share or --scheduler")
+            result = quantize_weights(
+                source.graph,
+                samples,
+                bits=blocks.weight_bits,
+                block=blocks.block,
+                max_size=blocks.max_bytes,
+                method=method,
+                keep_float=keep_float or (),
+                ncnn=ncnn,
+                threads=inputs.threads,
+                progress=progress,
+            )
+            summary = block_summary(result)
+        else:
+            result = pipeline.quantize(
+                # The importer's notes have been shown already.
+                replace(source, notes=[]),
+                samples,
+                method=method,
+                ncnn=ncnn,
+                keep_float=keep_float or (),
+                keep_blobs=keep_blob or (),
+                all_int8=all_int8,
+                int8_share=int8_share,
+                scheduler=scheduler,
+                threads=inputs.threads,
+                progress=progress,
+            )
+            summary = _summary(result.record)
         files = result.files(output)
         if html:
             from ...quant.comparison import compare
@@ -101,7 +127,7 @@ def quantize(
             )
             files[html] = comparison.to_html().encode()
     write_atomically(files)
-    typer.echo("\n".join(_summary(result.record)))
+    typer.echo("\n".join(summary))
     typer.echo(f"wrote {', '.join(map(str, files))}")
 
 

@@ -9,7 +9,8 @@ from ...quant.llm.layers import block_layers, converted, describe_blocks
 from ...quant.llm.layerwise import fit_blocks
 from ...quant.llm.methods import METHODS, block_format
 from ...quant.llm.table import read_table
-from ...runtime.compatibility.releases import tags_blocks
+from ...runtime.compatibility.releases import BLOCKS_RELEASE, tags_blocks
+from ...runtime.compatibility.remedies import mend
 from ...runtime.errors import DataError, choose
 from ...runtime.files import check_outputs
 from ...runtime.formats import read_ncnn, write_ncnn
@@ -58,7 +59,7 @@ def ncnnllm2int(
         formats = dict.fromkeys(block_layers(graph), form)
         with progress_bars() as progress:
             fitted = fit_blocks(graph, formats, METHODS[name], progress=progress)
-    result = converted(graph, fitted, tagged)
+    result = mend(converted(graph, fitted, tagged), release=BLOCKS_RELEASE)
     # As upstream does, store the weights that stay float as fp16.
     write_ncnn(result, out_param, out_bin, fp16=True)
     typer.echo("\n".join(describe_blocks(result)))

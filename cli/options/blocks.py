@@ -57,7 +57,7 @@ def block_summary(result: "BlockQuantized") -> list[str]:
     record = result.record
     return [
         *describe_blocks(result.graph, record.float_layers),
-        f"on {record.held_back_samples} held-back samples:",
+        f"on {record.checked_samples} held-back samples:",
         *(f"  {metric.title}: {metric.text}" for metric in result.metrics),
         *(f"  signal to noise of {x}: {db:.1f} dB" for x, db in record.output_sqnr_db.items()),
         f"size: {record.bin_bytes / 1e6:.2f} MB, from {record.float_bytes / 1e6:.2f} MB in float32",

@@ -76,6 +76,7 @@ class InputMoments:
         """Each pair is a sample's tokens in the quantized model and in the float one."""
         self.method, self.count = method, 0
         self.products = np.zeros((width, width), np.float32)
+        self.magnitudes = np.zeros(width)
         # Of the inputs with what they lack to be the float model's.
         self.drift = np.zeros_like(self.products) if method.follows_float else None
         for seen, exact in pairs:
@@ -83,6 +84,7 @@ class InputMoments:
             tokens = seen.reshape(-1, width)[:room]
             self.count += len(tokens)
             self.products += tokens.T @ tokens
+            self.magnitudes += np.abs(tokens).sum(axis=0)
             if self.drift is not None and exact is not seen:
                 self.drift += tokens.T @ (exact.reshape(-1, width)[:room] - tokens)
 
@@ -127,7 +129,9 @@ def quantize_matrix(
     """`weights` is (outputs, inputs). Without `inputs`, every column counts alike."""
     width = weights.shape[1]
     costs = inputs.costs if inputs else np.ones(width, np.float32)
-    factors = _input_factors(weights, form, method, costs) if method.factor_steps else None
+    factors = (
+        _input_factors(weights, form, method, inputs) if inputs and method.factor_steps else None
+    )
     unit = np.ones(width, np.float32) if factors is None else factors
     lowest = _lowest_level(form, method)
     packed, scales = [], []
@@ -203,18 +207,29 @@ def _errors(blocks: Array, scales: Array, costs: Array, lowest: int, form: Block
     return scaled.sum(axis=0) / scales / scales
 
 
-def _input_factors(weights: Array, form: BlockFormat, method: Method, costs: Array) -> Array:
+def _input_factors(
+    weights: Array, form: BlockFormat, method: Method, inputs: InputMoments
+) -> Array:
     """Shrink the inputs that cost most, so that their weights grow and are rounded more finely."""
-    rows = _trial_rows(weights)
+    rows, costs = _trial_rows(weights), inputs.costs
     sizes = np.einsum("ij,ij->j", weights, weights)
     sizes += 1e-4 * sizes.mean() + _SMALLEST_PEAK
-    imbalance = np.log(sizes / costs.astype(np.float64)) / 2
+    # Without GPTQ, mean magnitudes: a few tokens of a language model would decide the energies.
+    floor = 1e-3 * np.median(inputs.magnitudes) + _SMALLEST_PEAK
+    energies = costs.astype(np.float64) if method.compensates else (inputs.magnitudes + floor) ** 2
+    imbalance = np.log(sizes / energies) / 2
     imbalance -= imbalance.mean()
     reach, lowest = math.log(method.largest_factor), _lowest_level(form, method)
 
     def error(factors: Array) -> float:
         scaled, weighted = rows / factors, costs * factors**2
         scales = _scales(scaled, form, method, weighted)
+        if not method.compensates:
+            # Nothing will undo the errors that add up over inputs which move together.
+            steps = factors / form.spread(scales, len(factors))
+            errors = nearest_levels(scaled, scales, form, lowest) * steps - rows
+            errors /= np.abs(rows).max() + _SMALLEST_PEAK
+            return float(np.vdot(errors @ inputs.products, errors))
         blocks, block_costs = _in_blocks(scaled, form.block), _in_blocks(weighted[None], form.block)
         return float(_errors(blocks, scales, block_costs, lowest, form).sum())
 

@@ -7,11 +7,13 @@ from itertools import product
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from ...runtime.compatibility.releases import tags_blocks
+from ...runtime.compatibility.releases import BLOCKS_RELEASE, parse_release, tags_blocks
+from ...runtime.compatibility.remedies import mend
 from ...runtime.errors import DataError, choose
 from ...runtime.files import StrPath, check_outputs
 from ...runtime.formats import encode_ncnn, read_ncnn
 from ...runtime.formats.load import model_files
+from ...runtime.formats.ncnn import check_destination
 from ...runtime.graph import Graph
 from ...runtime.layers.arithmetic import Binary, BinaryOp
 from ...runtime.layers.blocks import BITS, BLOCK_SIZES, BlockFormat, BlockMatrix, BlockQuantizable
@@ -27,7 +29,7 @@ from ..parallel.mapping import Progress, Sample
 from ..plan.decisions import check_float, matching_layers, with_unique_names
 from ..plan.plan import Plan
 from ..quantized import Quantized, output_files
-from ..record import Record
+from ..record import Record, sha256
 from ..tasks.language import Language
 from ..tasks.metrics import Counts, Metric
 from ..tasks.probes import Probe
@@ -88,9 +90,10 @@ def quantize_weights(
     if output is not None:
         sources = [] if isinstance(model, Graph | Net) else model_files(model)
         check_outputs(output_files(output), [*sources, *samples.files])
+        check_destination(output)
     patterns = [keep_float] if isinstance(keep_float, str) else keep_float
     kept = matching_layers(original, patterns)
-    graph = _prepared(original, kept)
+    graph = mend(_prepared(original, kept), release=BLOCKS_RELEASE)
     formats = {layer: usual for layer in block_layers(graph) if layer.name not in kept}
     check_any(formats)
     fitting, held_back = hold_back(samples.canonical())
@@ -112,10 +115,13 @@ def quantize_weights(
         method=method,
         chosen=method,
         fitted_samples=len(fitting),
-        held_back_samples=min(len(held_back), _CHECKED_SAMPLES),
+        held_back_samples=len(held_back),
+        checked_samples=min(len(held_back), _CHECKED_SAMPLES),
         output_sqnr_db=sqnr,
         float_bytes=sum(array.nbytes for x in original for array in x.weights.values()),
         bin_bytes=len(files[1]),
+        sha256={"param": sha256(files[0]), "bin": sha256(files[1])},
+        oldest_release=parse_release(ncnn) if tagged else BLOCKS_RELEASE,
         float_layers=float_reasons(written, kept),
     )
     result = BlockQuantized(written, Plan(original, {}, {}), record, held_back, *files, metrics)

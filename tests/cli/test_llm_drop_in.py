@@ -1,20 +1,24 @@
-"""ncnnllm2table and ncnnllm2int, as users call them."""
+"""ncnnllm2table, ncnnllm2int and the same in `ncnnq quantize`, as users call them."""
 
+import re
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from ncnnq.cli import main
 from ncnnq.cli.dropin import ncnnllm2int, ncnnllm2table
 from ncnnq.quant.llm.layers import block_layers
 from ncnnq.runtime import Net, load_graph, write_ncnn
 from ncnnq.runtime.formats.weights import TAG_INT8
+from support.corpus import ROOT
 from support.graphs import graph_of
 from support.language import language_model, linear, save_texts, texts
 from support.pipeline import invoke, sqnr
 from support.wheel import extract, load_wheel
 
 MODEL, PAIRS = "m.param m.bin", "m.param m.bin q.param q.bin"
+QUANTIZE = "quantize m.param --data texts -o q.param"
 
 
 @pytest.fixture(autouse=True)
@@ -81,6 +85,23 @@ def test_the_bytes_are_those_of_upstreams_layout():
         assert Net.load("q.param").run({"x": np.ones((1, 5))})["g"].item() == 1.5
 
 
+def test_quantize_keeps_to_a_size():
+    run(main, f"{QUANTIZE} --max-size 40kB --html report.html")
+    assert 38_000 < Path("q.bin").stat().st_size <= 40_000
+    assert sqnr_in_ncnn() > 22
+
+
+def test_the_manuals_commands():
+    write_ncnn(language_model(), "model.param")
+    save_texts(Path("other_texts"), 2, seed=1)
+    page = (ROOT / "docs" / "language-models.md").read_text(encoding="utf-8")
+    for line in re.findall("^ncnnq (.*)", page, re.M):
+        result = invoke(main.app, *line.split())
+        assert result.exit_code == 0, result.output
+        assert "perplexity, rise" in result.output
+    assert "verdict: good" in result.output
+
+
 def test_a_layer_without_its_row_stays_float():
     run(ncnnllm2table, f"{MODEL} texts m.table method=awq")
     Path("m.table").write_text(Path("m.table").read_text().replace("up_param_1 ", "#up_param_1 "))
@@ -118,6 +139,10 @@ def test_a_bad_table_is_refused(old, new, error):
         (ncnnllm2int, f"{PAIRS} method=awq", "ncnnllm2table first"),
         (ncnnllm2int, f"{PAIRS} block=16", "block must be one of"),
         (ncnnllm2int, f"{PAIRS} --ncnn 20250503", "cannot run weights in blocks"),
+        (main, f"{QUANTIZE} --max-size 6O", "a size such as 60MB"),
+        (main, f"{QUANTIZE} --max-size 1kB", "at least 0.03 MB"),
+        (main, f"{QUANTIZE} --block 32", "give the bits"),
+        (main, f"{QUANTIZE} --weight-bits 4 --all-int8", "no --all-int8"),
         (ncnnllm2int, f"{MODEL} {MODEL}", "also an input"),
     ],
 )
