@@ -10,6 +10,7 @@ from ...runtime.compatibility.releases import BLOCKS_RELEASE
 from ...runtime.errors import DataError
 from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import model_files
+from ...runtime.formats.ncnn import check_destination
 from ..app import progress_bars
 from ..options.blocks import BlockOptions, block_summary
 from ..options.inputs import DataOption, InputOptions
@@ -73,6 +74,7 @@ def quantize(
 
     written = [*output_files(output), *([html] if html else [])]
     check_outputs(written, model_files(model))
+    check_destination(output)
     if blocks.is_wanted:
         ncnn = ncnn or str(BLOCKS_RELEASE)
     source = inputs.import_model(model, ncnn=ncnn)
