@@ -9,10 +9,9 @@ from threadpoolctl import threadpool_limits
 from ..runtime.compatibility.releases import asked_release, parse_release
 from ..runtime.compatibility.remedies import check_release
 from ..runtime.errors import DataError, choose
-from ..runtime.files import StrPath, check_outputs
+from ..runtime.files import StrPath
 from ..runtime.formats.imported import Imported
 from ..runtime.formats.load import import_model, model_files
-from ..runtime.formats.ncnn import check_destination
 from ..runtime.graph import Graph
 from ..runtime.net import Model, Net, as_graph
 from .auto.problem import measure
@@ -21,6 +20,7 @@ from .calibration.collect import Statistics
 from .calibration.methods import METHODS, decide
 from .data.samples import Data, Preprocess, open_samples
 from .data.split import split_samples
+from .data.subset import MOST_SAMPLES
 from .optimize import Options, optimize
 from .parallel.mapping import Progress
 from .plan.decisions import (
@@ -32,7 +32,7 @@ from .plan.decisions import (
 )
 from .plan.imported_scales import stored_decisions
 from .plan.plan import Plan, make_plan
-from .quantized import Quantized, describe, output_files
+from .quantized import Quantized, check_output, describe
 from .techniques import TECHNIQUES, techniques_without
 from .verification.check import Checker
 from .verification.float_model import blind_layers, check_float_model
@@ -56,7 +56,7 @@ def quantize(
     scheduler: Any = None,
     without: Iterable[str] = (),
 ) -> Quantized:
-    """Quantize `model` for stock ncnn, and write it if `output` names a .param.
+    """Quantize `model` for stock ncnn, and write it to `output`: a .param or a YOLO's folder.
 
     `ncnn` is the release to write for. `keep_float` holds patterns of layer names or types.
     `keep_blobs` names inner blobs that keep their names and values. With `int8_share`, layers are
@@ -73,10 +73,11 @@ def quantize(
     source = _open(model, release)
     original, source_files = with_unique_names(source.graph), _files(source.graph)
     check_float(original)
-    samples = open_samples(data, source.graph, preprocessing, skip_bad=skip_bad, threads=threads)
+    samples = open_samples(
+        data, source.graph, preprocessing, skip_bad=skip_bad, threads=threads, most=MOST_SAMPLES
+    )
     if output is not None:
-        check_outputs(output_files(output), [*source_files, *samples.files])
-        check_destination(output)
+        check_output(output, source.graph.path, [*source_files, *samples.files])
     patterns = _texts(keep_float)
     floats = matching_layers(original, patterns, source.source_types)
     split = split_samples(samples, holds_back=method == "auto", threads=threads)
@@ -93,7 +94,7 @@ def quantize(
         # Measure
         problem = measure(graph, split.fitted, method, kept, threads, progress, scheduler, original)
         check_release(graph, release, problem.shapes)
-        notes = [*source.notes, *split.notes]
+        notes = [*source.notes, *samples.notes, *split.notes]
         blobs, histograms = problem.scorer.blobs, problem.statistics.histograms
         notes += check_float_model(graph, blobs, split.few, histograms, split.has_varied_pictures)
 
@@ -118,7 +119,9 @@ def quantize(
 
     # Write
     record = describe(original, source_files, samples, split, method, verified, scores, notes)
-    result = Quantized(verified.graph, verified.plan, record, split.held_back, *verified.files)
+    result = Quantized(
+        verified.graph, verified.plan, record, split.held_back, *verified.files, source.graph.path
+    )
     if output is not None:
         result.save(output)
     return result

@@ -1,13 +1,17 @@
 """What `quantize` gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 
 from ..runtime.compatibility.remedies import oldest_release
 from ..runtime.errors import DataError
 from ..runtime.execution.ncnn_wheel import missing_layer
-from ..runtime.files import StrPath, write_atomically
+from ..runtime.files import StrPath, check_outputs, creating_folder, write_atomically
+from ..runtime.formats.metadata import read_metadata
+from ..runtime.formats.metadata.ultralytics import METADATA_FILE, metadata_yaml, read_ultralytics
+from ..runtime.formats.ncnn import check_destination
 from ..runtime.graph import Graph
 from ..runtime.net import Net
 from .analysis import costs
@@ -19,6 +23,8 @@ from .record import Record, record_path, sha256
 
 # A layer with this share of the multiply-adds is named if it cannot be int8.
 _HEAVY = 0.005
+# Ultralytics knows an ncnn model by this in its folder's name.
+_FOLDER_ENDING = "_ncnn_model"
 
 
 @dataclass(frozen=True)
@@ -31,21 +37,73 @@ class Quantized:
     held_back: Samples
     param: bytes
     weights: bytes
+    # The float model's file.
+    source: Path | None = None
 
-    def files(self, param: StrPath) -> dict[Path, bytes]:
-        contents = (self.param, self.weights, self.record.to_json().encode())
-        return dict(zip(output_files(param), contents, strict=True))
+    def files(self, output: StrPath) -> dict[Path, bytes]:
+        contents = [self.param, self.weights, self.record.to_json().encode()]
+        if _is_folder(output):
+            sizes = (settings.shape for settings in self.record.preprocessing.values())
+            contents.append(metadata_yaml(_export(output, self.source), next(sizes, None)))
+        return dict(zip(output_files(output), contents, strict=True))
 
-    def save(self, param: StrPath) -> None:
-        """Write the .param, and the .bin and the record beside it: all three or none."""
-        write_atomically(self.files(param))
+    def save(self, output: StrPath, others: Mapping[Path, bytes] | None = None) -> list[Path]:
+        """Write the .param, the .bin, the record and any `others`: all of them or none."""
+        check_output(output, self.source)
+        files = {**self.files(output), **(others or {})}
+        with _creating(output):
+            write_atomically(files)
+        return list(files)
 
 
-def output_files(param: StrPath) -> list[Path]:
-    path = Path(param)
+def output_files(output: StrPath) -> list[Path]:
+    """What is written for a .param, or for a folder in the form that Ultralytics loads."""
+    path = Path(output)
+    if _is_folder(path):
+        return [*output_files(path / "model.ncnn.param"), path / METADATA_FILE]
     if path.suffix.lower() != ".param" or path.name.lower().endswith(".pnnx.param"):
-        raise DataError(f"{param}: the output must be named like model.int8.param")
+        raise DataError(
+            f"{output}: the output must be named like model.int8.param, "
+            f"or like model_int8{_FOLDER_ENDING} for Ultralytics"
+        )
     return [path, path.with_suffix(".bin"), record_path(path)]
+
+
+def check_output(
+    output: StrPath,
+    source: Path | None,
+    inputs: Iterable[StrPath] = (),
+    others: Iterable[Path] = (),
+) -> None:
+    """Refuse, before the long work, an output that would fail or cost the user a file."""
+    files = output_files(output)
+    with _creating(output):
+        check_outputs([*files, *others], inputs)
+        check_destination(files[0])
+    if _is_folder(output):
+        _export(output, source)
+        # Only a folder that we wrote is written again, and Ultralytics takes any .param in it.
+        ours = files if record_path(files[0]).is_file() else []
+        present = [*Path(output).glob("*.param"), *Path(output).glob(METADATA_FILE)]
+        if foreign := [file for file in present if file not in ours]:
+            raise DataError(f"{foreign[0]} belongs to another model; choose another folder")
+
+
+def _is_folder(output: StrPath) -> bool:
+    return Path(output).name.endswith(_FOLDER_ENDING)
+
+
+def _creating(output: StrPath) -> AbstractContextManager[None]:
+    return creating_folder(Path(output)) if _is_folder(output) else nullcontext()
+
+
+def _export(output: StrPath, source: Path | None) -> Path:
+    if source is None or not read_ultralytics(source):
+        raise DataError(
+            f"{output}: such a folder needs the metadata of an Ultralytics export, and this model "
+            "has none. Name the output like model.int8.param."
+        )
+    return source
 
 
 def describe(
@@ -63,9 +121,11 @@ def describe(
     work = {layer: costs.multiply_adds(layer, shapes) for layer in graph}
     heavy = [x for x in graph if not x.has_int8_form and work[x] > _HEAVY * sum(work.values())]
     names = {layer.name for layer in original}
+    metadata = read_metadata(source_files[0] if source_files else None)
     return Record(
         version=1,
         preprocessing=samples.preprocessing,
+        metadata=metadata if metadata.origin else None,
         method=method,
         chosen=verified.method,
         fitted_samples=split.fitted_count,

@@ -7,6 +7,7 @@ from typing import Literal
 
 from ..runtime.files import StrPath
 from ..runtime.formats.load import model_path
+from ..runtime.formats.metadata import Metadata
 from ..runtime.json_files import read_json, to_json
 from ..runtime.preprocess import Preprocessing
 
@@ -19,6 +20,8 @@ class Record:
     version: Literal[1]
     # What is done to the images of each input.
     preprocessing: dict[str, Preprocessing]
+    # What the float model said of itself, such as its class names.
+    metadata: Metadata | None = None
     # The method that was asked for, and the one whose result was written.
     method: str = ""
     chosen: str = ""

@@ -9,7 +9,9 @@ import pytest
 
 from ncnnq.cli.main import app
 from ncnnq.runtime import load_graph, write_ncnn
+from ncnnq.runtime.formats.metadata.ultralytics import metadata_yaml
 from support.corpus import ROOT
+from support.exports import save_ultralytics_onnx
 from support.graphs import noise
 from support.onnx_models import parse
 from support.pipeline import invoke
@@ -50,6 +52,31 @@ def test_commands(workplace, page):
         result = invoke(app, *arguments)
         assert result.exit_code == 0, result.output
     assert load_graph("int8.param").output_names == ["logits"]
+
+
+def test_the_yolo_page(workplace):
+    (workplace / "best_ncnn_model").mkdir()
+    export = save_ultralytics_onnx(workplace / "best.onnx")
+    write_ncnn(load_graph(export), "best_ncnn_model/model.ncnn.param")
+    (workplace / "best_ncnn_model/metadata.yaml").write_bytes(metadata_yaml(export))
+    for split in ("train", "val"):
+        shutil.copytree("photos", f"datasets/mine/images/{split}")
+    (workplace / "datasets/mine/labels/val").mkdir(parents=True)
+    (workplace / "datasets/mine/labels/val/coffee.txt").write_text("2 0.5 0.5 0.2 0.2")
+    (workplace / "data.yaml").write_text("path: mine\ntrain: images/train\nval: images/val")
+    for line in "".join(blocks("docs/yolo.md", "sh")).splitlines():
+        result = invoke(app, *shlex.split(line)[1:])
+        assert result.exit_code == 0, result.output
+    assert "from (" in result.stdout
+    assert "mAP" in (workplace / "report.html").read_text(encoding="utf-8")
+
+
+def test_the_preprocessing_page(workplace):
+    (line,) = blocks("docs/preprocessing.md", "sh")
+    assert "values from -1 to 1" in invoke(app, *shlex.split(line)[1:]).stderr
+    names = {}
+    exec(*blocks("docs/preprocessing.md", "python"), names)
+    assert names["plan"].int8_layers
 
 
 def test_the_python_page(workplace):

@@ -12,6 +12,7 @@ from ...runtime.formats.load import load_graph
 from ...runtime.graph import Graph
 from ..app import note, progress_bars
 from ..options.inputs import DataOption, InputOptions, parse_number
+from ..options.report import check_report_name
 from ..options.scheduling import SchedulerOption
 from ..options.task import TaskArguments
 
@@ -63,8 +64,7 @@ def compare(
     saved = driver.saved_for(Pair.of(original, quantized), quantized)
     samples = inputs.open_samples(original.graph, data, saved, split="val")
     if html:
-        if html.suffix.lower() not in (".html", ".htm"):
-            raise DataError(f"{html}: the report's name must end in .html")
+        check_report_name(html)
         read = options.files_read([float_model, int8_model], data)
         check_outputs([html], [*read, *samples.files, *filter(None, [labels])])
     with progress_bars() as progress:

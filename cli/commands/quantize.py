@@ -6,15 +6,15 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
+from ...quant.data.subset import MOST_SAMPLES
 from ...runtime.compatibility.releases import BLOCKS_RELEASE
 from ...runtime.errors import DataError
-from ...runtime.files import check_outputs, write_atomically
-from ...runtime.formats.load import model_files
-from ...runtime.formats.ncnn import check_destination
+from ...runtime.formats.load import model_files, model_path
 from ..app import progress_bars
 from ..options.blocks import BlockOptions, block_summary
 from ..options.inputs import DataOption, InputOptions
 from ..options.release import ReleaseOption, needs_line
+from ..options.report import check_report_name
 from ..options.scheduling import SchedulerOption
 
 if TYPE_CHECKING:
@@ -23,7 +23,8 @@ if TYPE_CHECKING:
 
 def quantize(
     model: Annotated[
-        Path, typer.Argument(help="A .param with its .bin beside it, an .onnx or a .pnnx.param.")
+        Path,
+        typer.Argument(help="A .param with its .bin, an .onnx, a .pnnx.param or a folder."),
     ],
     data: DataOption,
     output: Annotated[
@@ -32,7 +33,8 @@ def quantize(
             "-o",
             "--output",
             metavar="OUT.param",
-            help="OUT.bin and the record OUT.ncnnq.json go beside it.",
+            help="OUT.bin and the record OUT.ncnnq.json go beside it. "
+            "NAME_ncnn_model writes a folder that Ultralytics loads.",
         ),
     ],
     inputs: InputOptions,
@@ -70,16 +72,15 @@ def quantize(
     """Make an int8 model for stock ncnn from a float model and sample inputs, and check it."""
     from ...quant import pipeline
     from ...quant.llm.pipeline import quantize_weights
-    from ...quant.quantized import Quantized, output_files
+    from ...quant.quantized import Quantized, check_output
 
-    written = [*output_files(output), *([html] if html else [])]
-    check_outputs(written, model_files(model))
-    check_destination(output)
+    reports = [check_report_name(html)] if html else []
+    check_output(output, model_path(model), model_files(model), reports)
     if blocks.is_wanted:
         ncnn = ncnn or str(BLOCKS_RELEASE)
     source = inputs.import_model(model, ncnn=ncnn)
-    samples = inputs.open_samples(source.graph, data)
-    check_outputs(written, [*samples.files, *data])
+    samples = inputs.open_samples(source.graph, data, most=MOST_SAMPLES)
+    check_output(output, source.graph.path, [*samples.files, *data], reports)
     with progress_bars() as progress:
         result: Quantized
         if blocks.is_wanted:
@@ -114,7 +115,7 @@ def quantize(
                 progress=progress,
             )
             summary = _summary(result.record)
-        files = result.files(output)
+        report = {}
         if html:
             from ...quant.comparison import compare
 
@@ -127,8 +128,8 @@ def quantize(
                 progress=progress,
                 titles=(str(model), str(output)),
             )
-            files[html] = comparison.to_html().encode()
-    write_atomically(files)
+            report[html] = comparison.to_html().encode()
+    files = result.save(output, report)
     typer.echo("\n".join(summary))
     typer.echo(f"wrote {', '.join(map(str, files))}")
 

@@ -9,6 +9,8 @@ from ...runtime.layer import Array
 from ...runtime.threads import ordered_map
 from .sources import Row, first_picture
 
+# `quantize` takes no more: further samples cost time, and change the scales little.
+MOST_SAMPLES = 500
 # Enough to tell scenes, colours and exposures apart.
 _THUMBNAIL_SIDE = 8
 

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from ...runtime.compatibility.releases import BLOCKS_RELEASE, parse_release, tags_blocks
 from ...runtime.compatibility.remedies import mend
 from ...runtime.errors import DataError, choose
-from ...runtime.files import StrPath, check_outputs
+from ...runtime.files import StrPath
 from ...runtime.formats import encode_ncnn, read_ncnn
 from ...runtime.formats.load import model_files
 from ...runtime.formats.ncnn import check_destination
@@ -28,7 +28,7 @@ from ..data.split import hold_back, spread
 from ..parallel.mapping import Progress, Sample
 from ..plan.decisions import check_float, matching_layers, with_unique_names
 from ..plan.plan import Plan
-from ..quantized import Quantized, output_files
+from ..quantized import Quantized, check_output
 from ..record import Record, sha256
 from ..tasks.language import Language
 from ..tasks.metrics import Counts, Metric
@@ -89,8 +89,7 @@ def quantize_weights(
         samples = open_samples(data, original, preprocessing, threads=threads)
     if output is not None:
         sources = [] if isinstance(model, Graph | Net) else model_files(model)
-        check_outputs(output_files(output), [*sources, *samples.files])
-        check_destination(output)
+        check_output(output, None, [*sources, *samples.files])
     patterns = [keep_float] if isinstance(keep_float, str) else keep_float
     kept = matching_layers(original, patterns)
     graph = mend(_prepared(original, kept), release=BLOCKS_RELEASE)

@@ -7,6 +7,7 @@ from ..layers.activations import Activation
 from ..layers.arithmetic import Scale
 from ..layers.convolution import Convolution
 from ..layers.geometry import SAME_LOWER, SAME_UPPER, same_pads
+from ..layers.joining import Concat
 from ..layers.normalization import BatchNorm
 from ..layers.pooling import Pooling
 from ..layers.regions import Crop
@@ -14,6 +15,13 @@ from .rule import Context
 
 # The end of the name of the layer that takes spare columns off again.
 CROPPED = "_cropped"
+
+
+def on_a_copy(layer: Layer, context: Context) -> list[Layer]:
+    name = context.graph.unused_name(f"{layer.name}_copy")
+    reader = layer.copy()
+    reader.inputs = [name]
+    return [Concat(name, layer.inputs, [name]), reader]
 
 
 def as_batch_norm(layer: Scale, _: Context) -> list[Layer]:

@@ -20,6 +20,14 @@ from .limits import MAX_INPUT_SCALE, PACK, clamps_at_minus_128, sum_limit
 from .rule import Avoid, Context, KeepFloat, Mask, Needs, Off, Rewrite, Rule
 
 
+def _scales_an_input(layer: Scale, context: Context) -> bool:
+    """To work in place, ncnn reads a reference count, which borrowed memory does not have."""
+    graph = context.graph
+    if not layer.weights or graph.origin(layer.inputs[0]) not in graph.input_names:
+        return False
+    return any(reader.is_int8 for reader in graph.readers(layer.outputs[0]))
+
+
 def _overflows(layer: Quantizable, _: Context) -> bool:
     if not layer.has_stored_weight or layer.weights["weight"].dtype != np.int8:
         return False
@@ -150,6 +158,14 @@ RULES = [
         Rewrite("it takes that stride first, or states the pads", rewrites.without_negative_pads),
         (Convolution, Pooling),
         rewrites.may_pad_negatively,
+    ),
+    Rule(
+        "a Scale between an input and an int8 layer, if the app's Mat wraps its own memory",
+        "a crash",
+        "all",
+        Rewrite("a Concat of one blob copies the input first", rewrites.on_a_copy),
+        Scale,
+        _scales_an_input,
     ),
     Rule(
         "Scale with stored factors, on channels packed by 8",
