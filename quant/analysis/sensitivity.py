@@ -10,7 +10,7 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Array, Layer, Shape
 from ...runtime.net import Net
 from ..data.samples import Samples
-from ..data.split import spread
+from ..data.subset import spread
 from ..parallel.mapping import map_samples
 from .scoring import Scorer
 

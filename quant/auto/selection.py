@@ -12,7 +12,7 @@ from ...runtime.shapes import int8_blobs
 from ..calibration.methods import decide
 from ..convert import convert, rename_blobs
 from ..data.samples import Samples
-from ..data.split import spread
+from ..data.subset import spread
 from ..fitting import settings
 from ..fitting.draft import Problem
 from ..fitting.technique import Technique

@@ -16,7 +16,7 @@ from ...runtime.net import Net
 from ..analysis.errors import non_finite_error
 from ..analysis.histogram import BINS, Histogram, count_into
 from ..data.samples import Samples
-from ..data.split import spread
+from ..data.subset import spread
 from ..parallel.cluster import workers
 from ..parallel.mapping import Progress, Sample, map_merge, map_samples
 from .observer import Observation, observe, rows_wanted

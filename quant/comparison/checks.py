@@ -15,7 +15,7 @@ from ...runtime.layers.weighted import Quantizable
 from ...runtime.net import Net
 from ..analysis.shapes import stated_shapes
 from ..data.labels import some
-from ..data.split import spread
+from ..data.subset import spread
 from ..reports.findings import LayerAnalysis
 from ..tasks.metrics import Counts, Notice
 

@@ -9,8 +9,6 @@ from .jitter import narrowness, with_jitter
 from .samples import Samples
 from .subset import spread
 
-__all__ = ["hold_back", "spread"]
-
 _MOST_HELD_BACK = 64
 _FEW = 12
 _FEWEST_COPIES, _MOST_COPIES = 40, 100

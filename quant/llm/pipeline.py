@@ -24,7 +24,8 @@ from ...runtime.net import Model, Net, as_graph
 from ...runtime.threads import thread_count
 from ..analysis.metrics import decibels, energy
 from ..data.samples import Data, Preprocess, Samples, open_samples
-from ..data.split import hold_back, spread
+from ..data.split import hold_back
+from ..data.subset import spread
 from ..parallel.mapping import Progress, Sample
 from ..plan.decisions import check_float, matching_layers, with_unique_names
 from ..plan.plan import Plan
