@@ -20,8 +20,6 @@ class Record:
     version: Literal[1]
     # What is done to the images of each input.
     preprocessing: dict[str, Preprocessing]
-    # What the float model said of itself, such as its class names.
-    metadata: Metadata | None = None
     # The method that was asked for, and the one whose result was written.
     method: str = ""
     chosen: str = ""
@@ -52,6 +50,8 @@ class Record:
     # The layers that were added to the model, to scale a layer's input.
     added_layers: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # What the float model said of itself, such as its class names.
+    metadata: Metadata | None = None
 
     def is_for(self, weights: Path) -> bool:
         """Whether this .bin is the one that was written. Another tool may have replaced it."""

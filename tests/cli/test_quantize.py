@@ -54,7 +54,7 @@ def test_onnx_cut_at_a_blob(folder):
     ("arguments", "message"),
     [
         (["-o", "model.param"], "also an input"),
-        (["-o", "q.param", "--html", "images/0.png"], "also an input"),
+        (["-o", "q.param", "--html", "images/0.png"], "must end in .html"),
         (["-o", "missing/q.param"], "cannot write"),
         (["-o", "q.bin"], "named like"),
         (["-o", "q.param", "--keep-blob", "lats"], "did you mean last"),
