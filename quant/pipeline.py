@@ -119,8 +119,9 @@ def quantize(
 
     # Write
     record = describe(original, source_files, samples, split, method, verified, scores, notes)
+    path = source.graph.path
     result = Quantized(
-        verified.graph, verified.plan, record, split.held_back, *verified.files, source.graph.path
+        verified.graph, verified.plan, record, split.held_back, *verified.files, source=path
     )
     if output is not None:
         result.save(output)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..runtime.compatibility.remedies import oldest_release
@@ -38,7 +38,7 @@ class Quantized:
     param: bytes
     weights: bytes
     # The float model's file.
-    source: Path | None = None
+    source: Path | None = field(default=None, kw_only=True)
 
     def files(self, output: StrPath) -> dict[Path, bytes]:
         contents = [self.param, self.weights, self.record.to_json().encode()]
