@@ -13,7 +13,6 @@ from ...runtime.errors import DataError, choose
 from ...runtime.files import StrPath
 from ...runtime.formats import encode_ncnn, read_ncnn
 from ...runtime.formats.load import model_files
-from ...runtime.formats.ncnn import check_destination
 from ...runtime.graph import Graph
 from ...runtime.layers.arithmetic import Binary, BinaryOp
 from ...runtime.layers.blocks import BITS, BLOCK_SIZES, BlockFormat, BlockMatrix, BlockQuantizable
@@ -83,14 +82,15 @@ def quantize_weights(
     if data is None and (method in ("awq", "gptq") or max_size is not None):
         raise DataError(f"{'a size budget' if method == 'auto' else method} needs sample inputs")
     settings = without_data(METHODS[method]) if data is None else METHODS[method]
-    original = with_unique_names(as_graph(model))
+    source = as_graph(model)
+    original = with_unique_names(source)
     check_float(original)
     samples = Samples([])
     if data is not None:
-        samples = open_samples(data, original, preprocessing, threads=threads)
+        samples = open_samples(data, source, preprocessing, threads=threads)
     if output is not None:
         sources = [] if isinstance(model, Graph | Net) else model_files(model)
-        check_output(output, None, [*sources, *samples.files])
+        check_output(output, source.path, [*sources, *samples.files])
     patterns = [keep_float] if isinstance(keep_float, str) else keep_float
     kept = matching_layers(original, patterns)
     graph = mend(_prepared(original, kept), release=BLOCKS_RELEASE)
@@ -124,7 +124,9 @@ def quantize_weights(
         oldest_release=parse_release(ncnn) if tagged else BLOCKS_RELEASE,
         float_layers=float_reasons(written, kept),
     )
-    result = BlockQuantized(written, Plan(original, {}, {}), record, held_back, *files, metrics)
+    result = BlockQuantized(
+        written, Plan(original, {}, {}), record, held_back, *files, metrics, source=source.path
+    )
     if output is not None:
         result.save(output)
     return result
