@@ -18,7 +18,7 @@ CROPPED = "_cropped"
 
 
 def on_a_copy(layer: Layer, context: Context) -> list[Layer]:
-    name = context.graph.unused_name(f"{layer.name}_copy")
+    name = context.graph.unused_name(f"copy_for_{layer.name}")
     reader = layer.copy()
     reader.inputs = [name]
     return [Concat(name, layer.inputs, [name]), reader]
