@@ -21,6 +21,7 @@ from .calibration.methods import METHODS, decide
 from .data.samples import Data, Preprocess, open_samples
 from .data.split import split_samples
 from .data.subset import MOST_SAMPLES
+from .latency import DEFAULT_TARGET, TARGETS
 from .optimize import Options, optimize
 from .parallel.mapping import Progress
 from .plan.decisions import (
@@ -45,6 +46,7 @@ def quantize(
     *,
     output: StrPath | None = None,
     method: str = "auto",
+    target: str = DEFAULT_TARGET,
     ncnn: int | str | None = None,
     keep_float: Iterable[str] = (),
     keep_blobs: Iterable[str] = (),
@@ -100,6 +102,7 @@ def quantize(
 
         # Decide, rewrite and verify
         problem.int8_share, problem.release = int8_share, release
+        problem.target = TARGETS[choose("the target", target, TARGETS)]
         problem.settled = {
             **{
                 name: FloatLayer(f"its input {blob} was always zero; if it is a state, use --carry")

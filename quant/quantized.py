@@ -144,6 +144,6 @@ def describe(
         sha256=dict(zip(("param", "bin"), map(sha256, verified.files), strict=True)),
         float_layers=plan.float_reasons
         | {x.name: f"ncnn has no int8 {x.type_name}" for x in heavy},
-        added_layers=[x.name for x in graph if x.name.startswith("levels") and x.name not in names],
+        added_layers=[x.name for x in graph if x.name.endswith("_levels") and x.name not in names],
         notes=notes,
     )

@@ -142,8 +142,6 @@ class Passes(Flag):
     GAIN = auto()
     # The same, through a layer that cuts, joins or shuffles channels.
     MOVED_GAIN = auto()
-    # One `x * gain + offset` on all values. `Layer.shifted` adapts the layer's own constants.
-    SHIFT = auto()
     # Anything: the output is the first input in another shape or order.
     VALUES = auto()
     # The gains that all of its terms share; or those of any one of its factors.
@@ -236,10 +234,6 @@ class Layer:
     @property
     def passes(self) -> Passes:
         return Passes.NOTHING
-
-    def shifted(self, gain: float, offset: float) -> "Layer":
-        """For `Passes.SHIFT`: the layer that does to `x * gain + offset` what this does to `x`."""
-        return self
 
     def channel_axis(self, shape: Shape) -> int | None:
         """The axis of such an input along which its stored weights read, if they read one."""

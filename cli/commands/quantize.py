@@ -42,6 +42,13 @@ def quantize(
     method: Annotated[
         str, typer.Option(metavar="NAME", help="auto, kl, aciq, eq, minmax, percentile or mse.")
     ] = "auto",
+    target: Annotated[
+        str,
+        typer.Option(
+            metavar="arm|x86|vulkan",
+            help="Where the model is to be quick. The files are right on all three.",
+        ),
+    ] = "arm",
     ncnn: ReleaseOption = None,
     keep_float: Annotated[
         list[str] | None,
@@ -105,6 +112,7 @@ def quantize(
                 replace(source, notes=[]),
                 samples,
                 method=method,
+                target=target,
                 ncnn=ncnn,
                 keep_float=keep_float or (),
                 keep_blobs=keep_blob or (),

@@ -1,4 +1,4 @@
-"""What a layer costs in multiply-adds, bytes and time, from its shapes alone."""
+"""What a layer costs in multiply-adds and bytes. quant/latency has its time."""
 
 import math
 from collections.abc import Mapping
@@ -6,12 +6,6 @@ from collections.abc import Mapping
 from ...runtime.graph import Graph
 from ...runtime.layer import Layer, Shape
 from ...runtime.layers.products import SelfScaling
-from ...runtime.layers.weighted import Weighted
-
-# Times in stock ncnn, in units of one int8 multiply-add: for each value that a weighted layer
-# reads or writes, and for each value that passes a Scale layer.
-_TIME_PER_VALUE = 40
-SCALE_TIME_PER_VALUE = 12
 
 
 def multiply_adds(layer: Layer, shapes: Mapping[str, Shape]) -> int:
@@ -36,28 +30,6 @@ def weight_count(layer: Layer) -> int:
 
 
 def stored_bytes(layer: Layer) -> int:
-    """The layer's part of the .bin, with float weights in fp16."""
-    return sum(
-        math.prod(item.shape) * (min(layer.weights[item.name].itemsize, 2) if item.tagged else 4)
-        for item in layer.weight_layout()
-    )
-
-
-def float_growth(layer: Layer) -> int:
-    """The bytes that a float layer has over its int8 form."""
-    return max(stored_bytes(layer) - stored_bytes(layer.to_int8(layer.weight_scales(), 1)), 0)
-
-
-def float_delay(layer: Layer, shapes: Mapping[str, Shape]) -> int:
-    """The time that float adds. A depthwise convolution waits for memory in either form."""
-    depthwise = isinstance(layer, Weighted) and 1 < layer.groups == layer.num_output
-    return 0 if depthwise else multiply_adds(layer, shapes)
-
-
-def running_time(graph: Graph, shapes: Mapping[str, Shape]) -> int:
-    time = 0
-    for layer in graph:
-        if count := multiply_adds(layer, shapes):
-            values = sum(math.prod(shapes[blob]) for blob in layer.inputs + layer.outputs)
-            time += count + _TIME_PER_VALUE * values
-    return time
+    """The layer's part of the .bin, with float weights in fp16. It reads only parameters."""
+    size = sum(math.prod(x.shape) * (2 if x.tagged else 4) for x in layer.weight_layout())
+    return size - weight_count(layer) if layer.is_int8 else size

@@ -1,10 +1,14 @@
 """`auto`: rewrite the float model, try each layer's candidates, and take those that pay."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import math
+from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
+import numpy as np
+
+from ...runtime.compatibility.releases import NEWEST_RELEASE
 from ...runtime.errors import DataError
 from ...runtime.graph import Graph
 from ...runtime.layer import Layer
@@ -19,26 +23,43 @@ from ..fitting import settings
 from ..fitting.draft import Candidate, Draft, Problem
 from ..fitting.layer_fit import LayerFit
 from ..fitting.technique import Technique
-from ..plan.decisions import Decision, FloatLayer, Int8Layer, plannable_layers
+from ..plan.decisions import Decision, FloatLayer, Int8Layer, calibrated_layers, plannable_layers
 from ..plan.plan import Plan
-from .allocation import RESCUES, Option, allocate, choose_options, total_noise
+from ..techniques.mixed_precision import MixedPrecision
+from .allocation import Option, trade_offs
+from .pricing import Pricer
 
 
 class Trial(NamedTuple):
-    """One of a layer's candidates, and the technique that offered it. None offers plain int8."""
+    """One of a layer's candidates, and the noise that it alone gives the model's outputs."""
 
-    technique: Technique | None
     candidate: Candidate
+    noise: float = 0
+
+
+class Point(NamedTuple):
+    """A choice of trials, with what is expected of it."""
+
+    picks: list[int]
     noise: float
+    # As a share of the float model's time on the target.
+    time: float
+    bytes: int
 
 
 class Search:
-    """It measures each candidate once. Plans for any budget then cost little."""
+    """It measures each candidate once. Every point of the trade-off then costs little."""
 
     def __init__(self, problem: Problem, techniques: Sequence[Technique]) -> None:
-        self.problem, self.techniques = problem, techniques
+        self.problem, self.techniques, self.pricer = problem, techniques, Pricer(problem)
         self.settled = {**_barriers(problem), **problem.settled}
-        self.draft = self._new_draft(vetoed=set())
+        self.pinned = _needed_in_int8(problem, self.settled)
+        if problem.int8_share is None and any(x.name == MixedPrecision.name for x in techniques):
+            self.settled |= self._quicker_in_float()
+        names = [x.name for x in plannable_layers(problem.graph) if x.name not in self.settled]
+        self.draft = Draft(problem, names, partial(fit_layer, techniques))
+        for technique in techniques:
+            technique.rewrite(self.draft)
         faint = FloatLayer("its input is too small for a scale that fits in fp16")
         self.settled |= {x.name: faint for x in self.draft.inputs if _is_too_faint(self.draft, x)}
         layers = [layer for layer in self.draft.layers if layer.name not in self.settled]
@@ -49,78 +70,151 @@ class Search:
         )
         tried = problem.map("trying layers", partial(self._try, sensitivity), layers)
         self.trials = {layer.name: trials for layer, trials in zip(layers, tried, strict=True)}
+        self.curve, self.usual = self._trace_curve()
 
-    def plans(self) -> Iterator[Plan]:
-        """The best plan for the usual budget, and then ever more accurate ones."""
-        options = [[Option(x.noise, x.candidate.cost) for x in row] for row in self.trials.values()]
-        picks = allocate(options, self._float_work_left())
-        yield self._plan(picks)
-        for budget in RESCUES if self.problem.int8_share is None else ():
-            more = choose_options(options, budget)
-            if total_noise(options, more) < total_noise(options, picks):
-                yield self._plan(picks := more)
+    def plans(self) -> Iterator[tuple[Point, Plan]]:
+        """The usual plan, and then ever more accurate ones."""
+        last = self.usual
+        yield last, self.plan(last)
+        for point in self.curve:
+            if decibels(last.noise, point.noise) >= settings.RETRY_DB and point.noise < last.noise:
+                yield (last := point), self.plan(point)
 
-    def _float_work_left(self) -> float | None:
-        if (share := self.problem.int8_share) is None:
-            return None
-        int8 = {name for name, x in self.settled.items() if isinstance(x, Int8Layer)}
-        floats = [x for x in self.draft.graph if x.name not in {*self.trials, *int8}]
-        fixed = self.draft.cost(sum(multiply_adds(x, self.draft.shapes) for x in floats)).float_work
-        if share > 1 - fixed + 1e-9:
-            raise DataError(
-                f"an int8 share of {share} is out of reach: {fixed:.1%} of the multiply-adds are "
-                "in layers that are kept float, or cannot be int8"
+    def _quicker_in_float(self) -> dict[str, FloatLayer]:
+        """The layers that are not worth fitting. They leave half of the bytes to the others."""
+        layers = [x for x in plannable_layers(self.problem.graph) if x.name not in self.settled]
+        rows = {x.name: [Trial(Candidate.unfitted(x))] for x in layers}
+        for layer in layers:
+            if layer.name not in self.pinned:
+                rows[layer.name].append(Trial(Candidate.in_float(layer)))
+        (picks,) = self._trade_offs(rows, [0] * len(rows), self._most_growth / 2)
+        if all(picks):
+            # Something has to be int8, so the choice is left to the measured noise.
+            return {}
+        return {name: self._quicker for name, pick in zip(rows, picks, strict=True) if pick}
+
+    @property
+    def _quicker(self) -> FloatLayer:
+        return FloatLayer(f"it is quicker in float on {self.problem.target.name}")
+
+    @property
+    def _most_growth(self) -> float:
+        return settings.MOST_GROWTH[self.problem.target.name]
+
+    def _trace_curve(self) -> tuple[list[Point], Point]:
+        """From the quickest point to the most accurate, and the one that is written by default."""
+
+        def points(start: list[int], growth: float) -> list[Point]:
+            found = (self._point(x) for x in self._trade_offs(self.trials, start, growth))
+            return [x for x in found if self._has_int8(x)] or [self._point([0] * len(start))]
+
+        def loss(point: Point) -> float:
+            cost = point.time + settings.SIZE_PRICE * point.bytes / self.pricer.int8_bytes
+            return settings.PRICE_DB * cost - decibels(1, point.noise + settings.ENOUGH)
+
+        # Prices depend on the neighbours' choices, so a first pass settles those.
+        first = min(points([0] * len(self.trials), self._most_growth), key=loss)
+        small = points(first.picks, self._most_growth)
+        if self.problem.int8_share is not None:
+            return small, min(small, key=lambda point: point.noise)
+        least = min(point.noise for point in small)
+        large = [point for point in points(first.picks, math.inf) if point.noise < least]
+        return sorted(small + large, key=lambda point: -point.noise), min(small, key=loss)
+
+    def _choice(
+        self, rows: Mapping[str, Sequence[Trial]], picks: Sequence[int]
+    ) -> dict[str, Candidate]:
+        layers = plannable_layers(self.problem.graph)
+        stored = (x for x in layers if isinstance(self.settled.get(x.name), Int8Layer))
+        chosen = {
+            name: row[pick].candidate for (name, row), pick in zip(rows.items(), picks, strict=True)
+        }
+        return {x.name: Candidate.unfitted(x) for x in stored} | chosen
+
+    def _point(self, picks: list[int]) -> Point:
+        choice, pricer = self._choice(self.trials, picks), self.pricer
+        noise = sum(row[pick].noise for row, pick in zip(self.trials.values(), picks, strict=True))
+        return Point(
+            picks, noise, pricer.seconds(choice) / pricer.float_seconds, pricer.bytes(choice)
+        )
+
+    def _has_int8(self, point: Point) -> bool:
+        return any(x.is_int8 for x in self._choice(self.trials, point.picks).values())
+
+    def _trade_offs(
+        self, rows: Mapping[str, Sequence[Trial]], start: Sequence[int], growth: float
+    ) -> list[list[int]]:
+        """Each layer is priced beside its neighbours' picks in `start`."""
+        pricer, share, choice = self.pricer, self.problem.int8_share, self._choice(rows, start)
+        graph = self.problem.graph
+        work = {x.name: multiply_adds(x, self.problem.shapes) for x in plannable_layers(graph)}
+        options = []
+        for name, row in rows.items():
+            candidates = [trial.candidate for trial in row]
+            times = np.divide(pricer.alternatives(name, candidates, choice), pricer.float_seconds)
+            sizes = np.divide(list(map(pricer.candidate_bytes, candidates)), pricer.int8_bytes)
+            sizes -= sizes[0]
+            usages = (
+                sizes if share is None else [0 if x.is_int8 else work[name] for x in candidates]
             )
-        return max(1 - fixed - share, 0)
-
-    def _new_draft(self, vetoed: set[str]) -> Draft:
-        names = [x.name for x in plannable_layers(self.problem.graph) if x.name not in self.settled]
-        draft = Draft(self.problem, names, partial(fit_layer, self.techniques), vetoed)
-        for technique in self.techniques:
-            technique.rewrite(draft)
-        return draft
+            costs = times + settings.SIZE_PRICE * sizes
+            options.append(list(map(Option, (trial.noise for trial in row), costs, usages)))
+        plain = self._choice(rows, [0] * len(rows))
+        if share is None:
+            # What the user keeps float does not count against the limit.
+            forced = (x for x in plannable_layers(graph) if x.name in self.problem.settled)
+            base = {x.name: Candidate.unfitted(x) for x in forced} | plain
+            spent = pricer.bytes(base) / pricer.int8_bytes - 1
+            return trade_offs(options, max(growth - spent, 0))
+        total = sum(multiply_adds(x, self.problem.shapes) for x in graph) or 1
+        int8 = sum(work[name] for name in plain)
+        if share > int8 / total + 1e-9:
+            raise DataError(
+                f"an int8 share of {share} is out of reach: {1 - int8 / total:.1%} of the "
+                "multiply-adds are in layers that are kept float, or cannot be int8"
+            )
+        return trade_offs(options, max(int8 - share * total, 0))
 
     def _try(self, sensitivity: Sensitivity, layer: Layer) -> list[Trial]:
-        offers: dict[Technique | None, Candidate | None] = {None: self.draft.plain_int8(layer)}
-        offers |= {x: x.candidate(self.draft, layer) for x in self.techniques}
-        return [
-            Trial(x, item, _noise(sensitivity, layer, item)) for x, item in offers.items() if item
-        ]
+        offers = [self.draft.plain_int8(layer)]
+        if layer.name not in self.pinned:
+            offers += filter(None, (x.candidate(self.draft, layer) for x in self.techniques))
+        int8 = [candidate for candidate in offers if candidate.is_int8]
+        outputs = (map(_net(layer, x).run, sensitivity.inputs(layer)) for x in int8)
+        noises = dict(zip(int8, sensitivity.noises(layer.outputs, outputs), strict=True))
+        return [Trial(candidate, noises.get(candidate, 0)) for candidate in offers]
 
-    def _plan(self, picks: Sequence[int]) -> Plan:
-        picked = {
-            name: row[pick] for (name, row), pick in zip(self.trials.items(), picks, strict=True)
-        }
-        draft, decisions = self.draft, dict(self.settled)
-        for name, trial in picked.items():
-            if isinstance(trial.candidate.decision, FloatLayer):
-                decisions[name] = FloatLayer(self._reason(name, trial))
-        chosen = {name: x.candidate for name, x in picked.items() if name not in decisions}
+    def plan(self, point: Point) -> Plan:
+        choice, decisions = self._choice(self.trials, point.picks), dict(self.settled)
+        chosen = {name: choice[name] for name in self.trials if choice[name].is_int8}
+        decisions |= {x: self._reason(x, choice) for x in self.trials if x not in chosen}
         while True:
-            graph = draft.graph.copy()
+            graph = self.draft.graph.copy()
             for candidate in chosen.values():
                 candidate.install(graph)
-            fitted = {name: x.decision for name, x in chosen.items()}
+            fitted = {name: candidate.decision for name, candidate in chosen.items()}
             plan = self.problem.plan(graph, decisions | fitted)
-            if ruled_out := plan.float_reasons.keys() & chosen.keys():
-                decisions |= {name: plan.layers[name] for name in ruled_out}
-                chosen = {name: x for name, x in chosen.items() if name not in ruled_out}
-            elif vetoed := {blob for x in self.techniques for blob in x.vetoes(draft, chosen)}:
-                # The same kinds of candidate again, on a model without those rewrites.
-                draft = self._new_draft(draft.vetoed | vetoed)
-                layers = [layer for layer in draft.layers if layer.name in chosen]
-                again = self.problem.map("rounding", partial(_refit, draft, picked), layers)
-                chosen = {candidate.layer.name: candidate for candidate in again}
-            else:
-                return replace(plan, rescaled=frozenset(draft.rescaled))
+            # A layer that ncnn cannot run in int8 here needs none of the layers around it.
+            if not (ruled_out := plan.float_reasons.keys() & chosen.keys()):
+                return replace(plan, rescaled=frozenset(self.draft.rescaled))
+            decisions |= {name: plan.layers[name] for name in ruled_out}
+            chosen = {name: x for name, x in chosen.items() if name not in ruled_out}
 
-    def _reason(self, name: str, as_float: Trial) -> str:
-        noise, total = self.trials[name][0].noise, sum(x[0].noise for x in self.trials.values())
-        return (
-            f"in int8 it alone limits the outputs to {decibels(1, noise):.1f} dB "
-            f"({noise / total:.1%} of the noise), "
-            f"and it has {as_float.candidate.cost.float_work:.1%} of the multiply-adds"
+    def _reason(self, name: str, choice: dict[str, Candidate]) -> FloatLayer:
+        plain = self.trials[name][0]
+        as_int8, as_float = self.pricer.alternatives(name, [plain.candidate, choice[name]], choice)
+        if as_float <= as_int8:
+            return self._quicker
+        return FloatLayer(
+            f"in int8 it alone limits the outputs to {decibels(1, plain.noise):.1f} dB"
         )
+
+
+def _needed_in_int8(problem: Problem, settled: Container[str]) -> set[str]:
+    """For the GPU, the first layer: older releases need all before an int8 one on the CPU."""
+    if problem.target.name != "vulkan" or (problem.release or 0) >= NEWEST_RELEASE:
+        return set()
+    return {x.name for x in calibrated_layers(problem.graph)[:1] if x.name not in settled}
 
 
 def _barriers(problem: Problem) -> dict[str, FloatLayer]:
@@ -150,14 +244,7 @@ def _is_too_faint(draft: Draft, layer: Layer) -> bool:
     return is_ruined and item.model.peak(item.gain) > 0
 
 
-def _noise(sensitivity: Sensitivity, layer: Layer, candidate: Candidate) -> float:
-    if isinstance(candidate.decision, FloatLayer):
-        return 0
-    layers: list[Layer] = [Input(blob, [], [blob]) for blob in dict.fromkeys(layer.inputs)]
-    net = Net(Graph([*layers, *candidate.layers]), threads=1)
-    return sensitivity.noise(layer.outputs, map(net.run, sensitivity.inputs(layer)))
-
-
-def _refit(draft: Draft, picked: Mapping[str, Trial], layer: Layer) -> Candidate:
-    technique = picked[layer.name].technique
-    return (technique and technique.candidate(draft, layer)) or draft.plain_int8(layer)
+def _net(layer: Layer, candidate: Candidate) -> Net:
+    """The int8 candidate as a model of its own, from the inputs of `layer`."""
+    inputs = [Input(blob, [], [blob]) for blob in dict.fromkeys(layer.inputs)]
+    return Net(Graph([*inputs, *candidate.layers]), threads=1)

@@ -1,6 +1,6 @@
 """From plans to files, and the choice of the one that is written."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import NamedTuple
 
 from ...runtime.compatibility.remedies import mend
@@ -10,7 +10,7 @@ from ...runtime.formats.ncnn import encode_ncnn, read_ncnn
 from ...runtime.graph import Graph
 from ...runtime.shapes import int8_blobs
 from ..calibration.methods import decide
-from ..convert import convert, rename_blobs
+from ..convert import convert
 from ..data.samples import Samples
 from ..data.subset import spread
 from ..fitting import settings
@@ -44,15 +44,23 @@ def plan_by(problem: Problem, method: str) -> Plan:
 
 
 def verify(method: str, plan: Plan, checker: Checker, samples: Samples) -> Verified:
-    graph = convert(plan.graph, plan)
-    narrow = {blob for blob in int8_blobs(graph) if plan.graph.has_blob(blob)}
-    rename_blobs(graph, narrow - plan.rescaled, "int8")
-    guarded = guard_fp16(graph, checker, samples)
-    files = encode_ncnn(mend(guarded.graph, plan.shapes, plan.release), fp16=True)
+    guarded = guard_fp16(convert(plan.graph, plan), checker, samples)
+    graph = mend(guarded.graph, plan.shapes, plan.release)
+    _rename_blobs(graph, plan.rescaled, "rescaled")
+    _rename_blobs(graph, set(filter(plan.graph.has_blob, int8_blobs(graph))), "int8")
+    files = encode_ncnn(graph, fp16=True)
     graph = read_ncnn(*files)
     # The wheel has no place for some custom layers.
     runner = graph if missing_layer(graph) else StockNet(graph, files=files)
     return Verified(method, plan, files, graph, checker.score(runner, samples), guarded)
+
+
+def _rename_blobs(graph: Graph, blobs: Container[str], suffix: str) -> None:
+    """Rename blobs and their copies, so that an app cannot extract them for what they were."""
+    changed = [x for x in graph.blob_names if x in blobs or graph.origin(x) in blobs]
+    for blob in changed:
+        name = f"{blob}_{suffix}"
+        graph.rename_blob(blob, graph.unused_name(name) if graph.has_blob(name) else name)
 
 
 def select(
@@ -76,7 +84,7 @@ def select(
 def _until_sound(
     problem: Problem, techniques: Sequence[Technique], checker: Checker, held_back: Samples
 ) -> Iterator[Verified]:
-    for number, plan in enumerate(Search(problem, techniques).plans()):
+    for number, (_, plan) in enumerate(Search(problem, techniques).plans()):
         if number and not plan.int8_layers:
             return
         yield (verified := verify("auto", plan, checker, held_back))

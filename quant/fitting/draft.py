@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 
@@ -13,14 +12,14 @@ from ...runtime.layer import Array, Layer, Shape
 from ...runtime.layers.convolution import Convolution
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.threads import Item, Result, ordered_map
-from ..analysis import costs
 from ..analysis.scoring import Scorer
 from ..analysis.shapes import ranks_only
 from ..calibration.collect import Statistics
 from ..calibration.observer import Observation
 from ..data.samples import Samples
+from ..latency import DEFAULT_TARGET, TARGETS, Target
 from ..parallel.mapping import Progress
-from ..plan.decisions import Decision, Int8Layer, calibrated_layers, plannable_layers
+from ..plan.decisions import Decision, FloatLayer, Int8Layer, calibrated_layers, plannable_layers
 from ..plan.plan import Plan, make_plan
 from .noise_model import NoiseModel, QParams, best_qparams
 
@@ -42,6 +41,7 @@ class Problem:
     int8_share: float | None = None
     # The newest ncnn that the model may need. None leaves it to `default_release`.
     release: int | None = None
+    target: Target = TARGETS[DEFAULT_TARGET]
 
     @property
     def fixed_shapes(self) -> Shapes:
@@ -66,21 +66,12 @@ class Problem:
         return results
 
 
-class Cost(NamedTuple):
-    """Shares of the whole model: of its multiply-adds in float, and of its size and time added."""
-
-    float_work: float = 0
-    size: float = 0
-    time: float = 0
-
-
-class Candidate(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class Candidate:
     """One way to run a layer: its float form, its plan, and float layers that go round it."""
 
     layer: Layer
     decision: Decision
-    # Beyond that of plain int8.
-    cost: Cost = Cost()
     before: tuple[Layer, ...] = ()
     after: tuple[Layer, ...] = ()
 
@@ -91,21 +82,31 @@ class Candidate(NamedTuple):
         own = decision.apply(self.layer) if isinstance(decision, Int8Layer) else self.layer
         return [*self.before, own, *self.after]
 
+    @classmethod
+    def in_float(cls, layer: Layer) -> "Candidate":
+        return cls(layer, FloatLayer("it is kept float"))
+
+    @classmethod
+    def unfitted(cls, layer: Layer) -> "Candidate":
+        """Plain int8, with enough to tell what it would cost."""
+        return cls(layer, Int8Layer((), 1.0))
+
+    @property
+    def is_int8(self) -> bool:
+        return isinstance(self.decision, Int8Layer)
+
     def install(self, graph: Graph) -> None:
         layers = [layer.copy() for layer in (*self.before, self.layer, *self.after)]
         graph.replace(graph.producer(layers[-1].outputs[0]), *layers)
 
 
 class LayerInput:
-    """For the input x that was observed, a layer now reads `x * gain * stretch + zero`."""
+    """For the input x that was observed, a layer now reads `x * gain`."""
 
     def __init__(self, layer: Quantizable, seen: Observation) -> None:
         self.layer, self.seen = layer, seen
         self.model = NoiseModel(layer, seen)
         self.gain: Array = np.ones(seen.channels, np.float32)
-        self.stretch, self.zero = 1.0, 0
-        # The layers that add the zero.
-        self.shifted_by: list[Layer] = []
 
 
 class Draft:
@@ -116,12 +117,9 @@ class Draft:
         problem: Problem,
         names: Iterable[str],
         fit: Callable[[Quantizable, Observation, float], Int8Layer],
-        vetoed: Iterable[str] = (),
     ) -> None:
         self.problem, self.shapes, self.fit = problem, problem.shapes, fit
         self.graph = graph = problem.graph.copy()
-        # Blobs whose rewrite an earlier draft has shown to harm.
-        self.vetoed = set(vetoed)
         # The blobs whose values a technique has changed.
         self.rescaled: set[str] = set()
         # The layers that are open, and those whose weights must stay as their scales expect.
@@ -131,15 +129,6 @@ class Draft:
         seen, calibrated = problem.statistics.observations, calibrated_layers(self.layers)
         inputs = problem.map("ranges", lambda x: LayerInput(x, seen[x.name]), calibrated)
         self.inputs: dict[Layer, LayerInput] = {item.layer: item for item in inputs}
-        saved = sum(map(costs.weight_count, self.layers))
-        self._whole = Cost(
-            sum(costs.multiply_adds(x, self.shapes) for x in graph) or 1,
-            sum(map(costs.stored_bytes, graph)) - saved or 1,
-            costs.running_time(graph, self.shapes) or 1,
-        )
-
-    def cost(self, float_work: int = 0, size: int = 0, time: int = 0) -> Cost:
-        return Cost(*np.divide((float_work, size, time), self._whole).tolist())
 
     @cached_property
     def qparams(self) -> dict[Layer, QParams]:
@@ -163,6 +152,6 @@ class Draft:
     def plain_int8(self, layer: Layer) -> Candidate:
         if not (item := self.inputs.get(layer)):
             return Candidate(layer, Int8Layer(tuple(layer.weight_scales())))
-        seen = item.seen.mapped(item.gain * item.stretch, item.zero)
-        scale = 1.0 if item.zero else float(np.float32(self.qparams[layer].scale))
+        seen = item.seen.mapped(item.gain, 0)
+        scale = float(np.float32(self.qparams[layer].scale))
         return Candidate(layer, self.fit(item.layer, seen, scale))

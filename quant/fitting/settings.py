@@ -23,18 +23,12 @@ NORM_ORDER = 6
 # Keeps blobs and weights far from the ends of fp16.
 MAX_GAIN = 128
 
-# The zero shift and Scale layers
+# Scale layers
 
 # The levels that zero may go to. The middle comes first, so that it wins a tie.
 ZEROS = (0, -127, -112, -96, -64, -32, 32, 64, 127)
 # A Scale layer must divide a layer's expected noise by this much to be tried.
 WORTH_A_SCALE_LAYER = 2.0
-# A shifted blob's gain also goes into weights, which must stay well within fp16.
-SHIFT_GAINS = (2.0**-6, 2.0**11)
-# Near level 127, fp16 has steps of 1/16. That stays under int8's own rounding through a Scale
-# layer of this gain, and through a sum of this many terms.
-MOST_MAGNIFIED = 4
-MOST_FP16_TERMS = 256
 
 # GPTQ
 
@@ -45,25 +39,23 @@ MAX_BLOCK = 640
 DAMPING_PER_COLUMN = 0.25
 SHARED_DAMPING = 0.25
 
-# Mixed precision. Costs are shares of the whole model.
+# Mixed precision
 
-# The most that may be spent, in float multiply-adds, bytes and time.
-MOST_FLOAT_WORK = 0.3
-MOST_GROWTH = 0.16
-MOST_DELAY = 0.12
-# How those three weigh against each other, and the dB that a whole model's worth must bring.
-COST_WEIGHTS = (1, 0.4, 1.5)
-PRICE_DB = 14
-# Under this ratio of noise to signal, 38 dB, there is little left to gain.
-ENOUGH = 10**-3.8
-# A model with this ratio, 10 dB, is of little use. The limits then give way, up to 25 dB.
-POOR = 0.1
-RESCUED = 10**-2.5
+# How much larger than with every layer in int8 the .bin may be. On a PC, bytes matter less.
+MOST_GROWTH = {"arm": 0.2, "vulkan": 0.2, "x86": 0.35}
+# Within that, 10% more bytes must save 1% of the float model's time.
+SIZE_PRICE = 0.1
+# The dB that it must bring to spend the float model's whole time.
+PRICE_DB = 40
+# Under this ratio of noise to signal, 35 dB, there is little left to gain.
+ENOUGH = 10**-3.5
 
 # The check
 
 # Under the first score in stock ncnn, in dB, more is kept float. Under the second, none is written.
 SOUND_DB = 15
 USABLE_DB = 10
+# Each further try is expected to gain this many dB.
+RETRY_DB = 5
 # A few samples can miss all that KL or min-max clips, so either has to win by this much, twice.
 BASELINE_MARGIN_DB = 2

@@ -1,6 +1,5 @@
 """The interface of a technique. Each overrides the steps in which it has a part."""
 
-from collections.abc import Mapping
 from typing import ClassVar
 
 from ...runtime.layer import Layer
@@ -23,7 +22,3 @@ class Technique:
     def candidate(self, draft: Draft, layer: Layer) -> Candidate | None:
         """Another way to run a layer. It is taken if it removes enough noise for its cost."""
         return None
-
-    def vetoes(self, draft: Draft, chosen: Mapping[str, Candidate]) -> set[str]:
-        """Blobs whose rewrite harms, if only the `chosen` are int8. The next draft leaves them."""
-        return set()

@@ -3,10 +3,11 @@
 import math
 from typing import NamedTuple
 
+from ...runtime.compatibility.rule import Off
 from ...runtime.layer import Shape
 from ...runtime.layers.activations import Activation
 from ...runtime.layers.convolution import Convolution
-from .work import Cpu, Mask, Work, int8_pack, precision
+from .work import Cpu, Work, int8_pack, precision
 
 # Float kernels written for one shape, as (input pack, output pack, kernel size, stride).
 _TUNED_ON_X86 = {(8, 8, 3, 1), (8, 1, 3, 1), (1, 8, 3, 1), (1, 8, 3, 2), (1, 4, 3, 1), (1, 4, 3, 2)}
@@ -75,14 +76,12 @@ def count_convolution(
 
 
 def _lacks_fp16(cpu: Cpu, layer: Convolution) -> bool:
-    return cpu.is_arm and bool(
-        layer.feature_mask & (Mask.NO_FP16_ARITHMETIC | Mask.NO_FP16_STORAGE)
-    )
+    return cpu.is_arm and bool(layer.feature_mask & (Off.FP16_ARITHMETIC | Off.FP16_STORAGE))
 
 
 def _winograd_tile(cpu: Cpu, layer: Convolution, problem: _Problem) -> int:
     """The side of the output tile, or 0. With shape hints, x86 may pick another side."""
-    if (problem.size, problem.stride) != (3, 1) or Mask.NO_WINOGRAD.is_on(layer):
+    if (problem.size, problem.stride) != (3, 1) or layer.feature_mask & Off.WINOGRAD:
         return 0
     fewer, more = sorted((problem.channels, problem.filters))
     if not cpu.is_arm:
@@ -110,7 +109,7 @@ def _float_kernel(cpu: Cpu, layer: Convolution, problem: _Problem) -> str:
         if shape[0] == 8 and problem.stride == 2:
             wide_channels, wide_filters = _WIDE_ON_ARM[problem.size]
             prefers_gemm = channels >= wide_channels and filters >= wide_filters
-    if prefers_gemm and not Mask.NO_GEMM.is_on(layer):
+    if prefers_gemm and not layer.feature_mask & Off.SGEMM:
         return "gemm"
     return "tuned" if is_tuned else "direct"
 
@@ -124,7 +123,7 @@ def _count_dense(work: Work, cpu: Cpu, layer: Convolution, problem: _Problem) ->
         kind = "fp32"
     else:
         tile = _winograd_tile(cpu, layer, problem)
-        int8_kernel = "direct" if Mask.NO_GEMM.is_on(layer) else "gemm"
+        int8_kernel = "direct" if layer.feature_mask & Off.SGEMM else "gemm"
         kernel = int8_kernel if layer.is_int8 else _float_kernel(cpu, layer, problem)
 
     if tile:

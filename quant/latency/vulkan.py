@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 
+from ...runtime.compatibility.rule import Off
 from ...runtime.layer import Layer, Shape
 from ...runtime.layers.attention import Attention
 from ...runtime.layers.blocks import BlockQuantizable
@@ -10,7 +11,7 @@ from ...runtime.layers.convolution import Convolution
 from ...runtime.layers.matrix import Gemm
 from ...runtime.layers.weighted import Weighted
 from .cpu import FREE_LAYERS
-from .work import Mask, Work, precision, weight_count
+from .work import Work, precision, weight_count
 
 # The types that the wheel 1.0.20261020 runs on the GPU.
 _HAVE_SHADERS = {
@@ -44,7 +45,7 @@ _WINOGRAD_VALUES = 36 / 16
 
 def falls_back(layer: Layer) -> bool:
     """Whether ncnn runs it on the CPU although Vulkan is on."""
-    if layer.type_name not in _HAVE_SHADERS or Mask.NO_VULKAN.is_on(layer):
+    if layer.type_name not in _HAVE_SHADERS or layer.feature_mask & Off.VULKAN:
         return True
     if isinstance(layer, Weighted) and not layer.has_stored_weight:
         return True
@@ -94,4 +95,4 @@ def count_work(layer: Layer, inputs: Sequence[Shape], output: Shape, takes_int8:
 def _takes_winograd(layer: Convolution) -> bool:
     is_3x3 = (layer.kernel, layer.stride, layer.dilation) == ((3, 3), (1, 1), (1, 1))
     is_wide = layer.groups == 1 and min(layer.num_input, layer.num_output) >= 16
-    return is_3x3 and is_wide and not Mask.NO_WINOGRAD.is_on(layer)
+    return is_3x3 and is_wide and not layer.feature_mask & Off.WINOGRAD

@@ -1,24 +1,10 @@
 """The terms in which work is counted, and the CPUs that it is counted for."""
 
 import math
-from enum import IntEnum
 from typing import NamedTuple
 
 from ...runtime.layer import Layer
 from ...runtime.layers.activations import Activation
-
-
-class Mask(IntEnum):
-    """The bits of a layer's key 31. Each turns one of ncnn's options off for that layer."""
-
-    NO_FP16_ARITHMETIC = 1
-    NO_FP16_STORAGE = 2
-    NO_VULKAN = 16
-    NO_GEMM = 32
-    NO_WINOGRAD = 64
-
-    def is_on(self, layer: Layer) -> bool:
-        return bool(layer.feature_mask & self)
 
 
 class Cpu(NamedTuple):

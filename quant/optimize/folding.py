@@ -120,11 +120,8 @@ def scale_to_batch_norm(editor: Editor, layer: Layer) -> bool:
     """On ARM, Scale has no fp16 kernel and BatchNorm has. Releases of 2024 misrun Scale there."""
     if not isinstance(layer, Scale) or not layer.weights:
         return False
-    zeros = np.zeros(layer.scale_data_size, np.float32)
-    weights = {"slope": layer.weights["scale"], "mean": zeros, "var": zeros + 1}
-    weights["bias"] = layer.weights.get("bias", zeros)
-    wiring = (layer.name, layer.inputs, layer.outputs)
-    editor.replace(layer, BatchNorm(*wiring, weights, channels=len(zeros)))
+    terms = layer.weights["scale"], layer.weights.get("bias")
+    editor.replace(layer, BatchNorm.scaling(layer.name, layer.inputs, layer.outputs, *terms))
     return True
 
 

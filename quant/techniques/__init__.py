@@ -10,11 +10,9 @@ from .gptq import Gptq
 from .mixed_precision import MixedPrecision
 from .scale_layers import ScaleLayers
 from .wide_weights import WideWeights
-from .zero_shift import ZeroShift
 
 TECHNIQUES: list[Technique] = [
     Equalization(),
-    ZeroShift(),
     ScaleLayers(),
     WideWeights(),
     Gptq(),

@@ -1,14 +1,15 @@
-"""An added Scale layer, for a gain per channel and a zero shift where neither can be folded."""
+"""An added scaling layer, which gives each channel a gain and moves zero off the middle level.
 
-import math
+ncnn's int8 has one scale and no zero point, so a blob that is hardly ever negative uses half of the
+levels. The layer after undoes both in its weights and bias. A padded one needs its zero to stay.
+"""
 
 import numpy as np
 
 from ...runtime.layer import Layer
 from ...runtime.layers.affine import fold_before
-from ...runtime.layers.arithmetic import Scale
+from ...runtime.layers.normalization import BatchNorm
 from ...runtime.layers.primitives import INT8_MAX
-from ..analysis import costs
 from ..fitting import settings
 from ..fitting.channels import FIXED
 from ..fitting.draft import Candidate, Draft
@@ -35,18 +36,17 @@ class ScaleLayers(Technique):
         gain = balance([own_classes], [extents[zero]], [model.rounding_weights])[own_classes]
         qparams = best_qparams([(model, gain)], (zero,))
         gain = gain * qparams.scale
-        factors = (gain / (item.gain * item.stretch)).astype(np.float32)
+        factors = (gain / item.gain).astype(np.float32)
         pays = qparams.noise * settings.WORTH_A_SCALE_LAYER <= draft.qparams[layer].noise
         if not pays or np.abs(factors).max() > settings.MAX_SCALE:
             return None
-        name = draft.graph.unused_name(f"levels{draft.layers.index(layer)}")
-        weights = {"scale": factors, "bias": zero - factors * np.float32(item.zero)}
-        scale = Scale(name, layer.inputs, [name], weights, scale_data_size=len(gain), bias_term=1)
+        name = draft.graph.unused_name(f"{layer.outputs[0]}_levels")
+        shift = np.full_like(factors, zero)
+        # On phones BatchNorm takes a sixth of the time of Scale, which has no fp16 kernel.
+        scale = BatchNorm.scaling(name, layer.inputs, [name], factors, shift)
         reader = item.layer.copy()
         reader.inputs = [name]
         inverse = 1 / factors.astype(np.float64)
-        fold_before(reader, inverse, -weights["bias"] * inverse)
-        time = costs.SCALE_TIME_PER_VALUE * math.prod(shape)
-        cost = draft.cost(size=costs.stored_bytes(scale), time=time)
+        fold_before(reader, inverse, -shift * inverse)
         decision = draft.fit(reader, item.seen.mapped(gain, zero), 1.0)
-        return Candidate(reader, decision, cost, before=(scale,))
+        return Candidate(reader, decision, before=(scale,))

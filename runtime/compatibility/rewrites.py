@@ -1,7 +1,5 @@
 """Other ways to write the layers that some builds of ncnn get wrong."""
 
-import numpy as np
-
 from ..layer import FLOAT_MAX, Layer
 from ..layers.activations import Activation
 from ..layers.arithmetic import Scale
@@ -25,15 +23,8 @@ def on_a_copy(layer: Layer, context: Context) -> list[Layer]:
 
 
 def as_batch_norm(layer: Scale, _: Context) -> list[Layer]:
-    scale = layer.weights["scale"]
-    zeros = np.zeros_like(scale)
-    weights = {
-        "slope": scale,
-        "mean": zeros,
-        "var": zeros + 1,
-        "bias": layer.weights.get("bias", zeros),
-    }
-    return [BatchNorm(layer.name, layer.inputs, layer.outputs, weights, channels=len(scale))]
+    terms = layer.weights["scale"], layer.weights.get("bias")
+    return [BatchNorm.scaling(layer.name, layer.inputs, layer.outputs, *terms)]
 
 
 def with_clip(layer: Convolution, _: Context) -> list[Layer]:

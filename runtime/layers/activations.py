@@ -3,12 +3,12 @@
 These formulas serve the reference, the stand-alone layers and, by tracing, the kernels.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from enum import IntEnum
 
 import numpy as np
 
-from ..layer import FLOAT_MAX, Array
+from ..layer import Array
 from .primitives import multiply_add
 
 
@@ -71,11 +71,3 @@ FUSED: dict[int, tuple[Callable[..., Array], int]] = {
     Activation.MISH: (mish, 0),
     Activation.HARD_SWISH: (hard_swish, 2),
 }
-
-
-def shifted_bounds(bounds: Sequence[float], gain: float, offset: float) -> list[float]:
-    """The bounds that clip `x * gain + offset` as `bounds` clip `x`."""
-    return sorted(
-        float(np.sign(gain)) * bound if abs(bound) >= FLOAT_MAX else bound * gain + offset
-        for bound in bounds[:2]
-    )

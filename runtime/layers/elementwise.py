@@ -56,6 +56,8 @@ class Elementwise(Layer):
 
 @register
 class ReLU(Elementwise):
+    passes = Passes.GAIN
+
     slope = Float(0)
 
     def apply(self, x: Array) -> Array:
@@ -64,27 +66,14 @@ class ReLU(Elementwise):
     def apply_int8(self, x: Array) -> Array:
         return super().apply_int8(x) if self.slope else np.maximum(x, 0)
 
-    @property
-    def passes(self) -> Passes:
-        return Passes.GAIN if self.slope else Passes.GAIN | Passes.SHIFT
-
-    def shifted(self, gain: float, offset: float) -> Layer:
-        return Clip(self.name, self.inputs, self.outputs, min=0).shifted(gain, offset)
-
 
 @register
 class Clip(Elementwise):
-    passes = Passes.SHIFT
-
     min = Float(0, -FLOAT_MAX)
     max = Float(1, FLOAT_MAX)
 
     def apply(self, x: Array) -> Array:
         return activations.clip(x, self.min, self.max)
-
-    def shifted(self, gain: float, offset: float) -> Layer:
-        low, high = activations.shifted_bounds((self.min, self.max), gain, offset)
-        return Clip(self.name, self.inputs, self.outputs, min=low, max=high)
 
 
 @register

@@ -33,7 +33,7 @@ class Interp(Layer):
 
     input_count = (1, None)
     traced = True
-    passes = Passes.GAIN | Passes.SHIFT
+    passes = Passes.GAIN
 
     resize_type = Int(0)
     height_scale = Float(1, 1.0)

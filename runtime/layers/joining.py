@@ -40,7 +40,7 @@ class Concat(Layer):
 
     @property
     def passes(self) -> Passes:
-        return Passes.SHIFT | Passes.MOVED_GAIN if self.axis in (0, -3) else Passes.SHIFT
+        return Passes.MOVED_GAIN if self.axis in (0, -3) else Passes.NOTHING
 
     def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
         shape = super().partial_shape(inputs)
@@ -55,7 +55,7 @@ class Slice(Layer):
 
     output_count = (1, None)
     traced = True
-    passes = Passes.MOVED_GAIN | Passes.SHIFT
+    passes = Passes.MOVED_GAIN
     keeps_rank = True
 
     slices = Ints(0)

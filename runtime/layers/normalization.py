@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import numpy as np
 
@@ -57,6 +58,25 @@ class BatchNorm(Layer):
         x = inputs[0]
         scale, shift = self.scale_and_shift()
         return x * along_channels(self, scale, x) + along_channels(self, shift, x)
+
+    @classmethod
+    def scaling(
+        cls,
+        name: str,
+        inputs: Sequence[str],
+        outputs: Sequence[str],
+        scale: Array,
+        shift: Array | None,
+    ) -> Self:
+        """The layer that computes `x * scale + shift`."""
+        zeros = np.zeros_like(scale)
+        weights = {
+            "slope": scale,
+            "mean": zeros,
+            "var": zeros + 1,
+            "bias": zeros if shift is None else shift,
+        }
+        return cls(name, inputs, outputs, weights, channels=len(scale))
 
 
 class _ChannelNorm(Layer):

@@ -150,6 +150,8 @@ class Pooling1D(_Pooling):
 
 @register
 class Pooling(_Pooling):
+    passes = Passes.GAIN
+
     input_rank = 3
 
     kernel_h = Int(11, follows="kernel_w")
@@ -166,15 +168,6 @@ class Pooling(_Pooling):
 
     def at_full_rank(self, x: Array) -> Array:
         return as_image(self, x)
-
-    @property
-    def passes(self) -> Passes:
-        # An average may count its border, which is zero.
-        borderless = self.pad_mode == self.VALID and not any(map(any, self.pads))
-        whole = self.global_pooling or self.adaptive_pooling
-        if self.pooling_type == self.MAX or whole or borderless:
-            return Passes.GAIN | Passes.SHIFT
-        return Passes.GAIN
 
     def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
         channels = inputs[0][0] if len(inputs[0]) == 3 else None

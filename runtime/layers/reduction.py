@@ -72,7 +72,7 @@ class Reduction(Layer):
     def passes(self) -> Passes:
         is_mean = self.operation == Reduce.MEAN and self.coeff == 1 and not self.reduce_all
         is_spatial = set(self.axes) <= {1, 2, 3, -1, -2}
-        return Passes.GAIN | Passes.SHIFT if is_mean and is_spatial else Passes.NOTHING
+        return Passes.GAIN if is_mean and is_spatial else Passes.NOTHING
 
     def reduced_axes(self, rank: int) -> set[int]:
         everything = self.reduce_all or rank == 1

@@ -92,26 +92,15 @@ class Padding(Layer):
                 x = np.take(x, np.clip(sources, 0, size - 1), axis=axis)
         return x
 
-    @property
-    def passes(self) -> Passes:
-        if self.per_channel_pad_data_size:
-            return Passes.NOTHING if self.type == self.CONSTANT else Passes.GAIN
-        return (
-            Passes.SHIFT
-            if self.type == self.CONSTANT and self.value
-            else Passes.GAIN | Passes.SHIFT
-        )
-
-    def shifted(self, gain: float, offset: float) -> Layer:
-        layer = self.copy()
-        if self.type == self.CONSTANT:
-            layer.value = self.value * gain + offset
-        return layer
-
     def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:
         if len(inputs[0]) == 3 and not self.front and not self.behind:
             return (inputs[0][0], None, None)
         return super().partial_shape(inputs)
+
+    @property
+    def passes(self) -> Passes:
+        has_values = self.type == self.CONSTANT and (self.value or self.per_channel_pad_data_size)
+        return Passes.NOTHING if has_values else Passes.GAIN
 
 
 class _Region(Layer):
@@ -161,7 +150,7 @@ class Crop(_Region):
 
     input_count = (1, None)
     traced = True
-    passes = Passes.MOVED_GAIN | Passes.SHIFT
+    passes = Passes.MOVED_GAIN
     keeps_rank = True
 
     outw = Int(3)

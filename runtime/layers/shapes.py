@@ -34,7 +34,7 @@ class Reshape(Layer):
 
     input_count = (1, None)
     traced = True
-    passes = Passes.VALUES | Passes.SHIFT
+    passes = Passes.VALUES
 
     w = Int(0, UNSET)
     h = Int(1, UNSET)
@@ -91,7 +91,7 @@ class Reshape(Layer):
 @register
 class Flatten(Layer):
     traced = True
-    passes = Passes.VALUES | Passes.SHIFT
+    passes = Passes.VALUES
 
     def forward(self, *inputs: Array) -> Array:
         return inputs[0].reshape(-1)
@@ -103,7 +103,7 @@ class Flatten(Layer):
 @register
 class Squeeze(Layer):
     traced = True
-    passes = Passes.VALUES | Passes.SHIFT
+    passes = Passes.VALUES
 
     squeeze_w = Int(0)
     squeeze_h = Int(1)
@@ -130,7 +130,7 @@ class Squeeze(Layer):
 @register
 class ExpandDims(Layer):
     traced = True
-    passes = Passes.VALUES | Passes.SHIFT
+    passes = Passes.VALUES
 
     axes = Ints(3)
 
@@ -147,7 +147,7 @@ class ExpandDims(Layer):
 @register
 class Permute(Layer):
     traced = True
-    passes = Passes.VALUES | Passes.SHIFT
+    passes = Passes.VALUES
     keeps_rank = True
 
     order_type = Int(0)

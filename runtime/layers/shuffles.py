@@ -9,7 +9,7 @@ from .axes import as_image, require_choice, require_positive, with_channels
 @register
 class ShuffleChannel(Layer):
     traced = True
-    passes = Passes.MOVED_GAIN | Passes.SHIFT
+    passes = Passes.MOVED_GAIN
     keeps_shape = True
 
     group = Int(0, 1)
@@ -31,7 +31,6 @@ class PixelShuffle(Layer):
     """In `mode` 0 the pixels of a block come from neighbouring channels, as in PyTorch."""
 
     traced = True
-    passes = Passes.SHIFT
 
     upscale_factor = Int(0, 1)
     mode = Int(1)
@@ -57,7 +56,6 @@ class Reorg(Layer):
     """The inverse of PixelShuffle. Rows and columns that fill no block are dropped."""
 
     traced = True
-    passes = Passes.SHIFT
 
     stride = Int(0, 1)
     mode = Int(1)

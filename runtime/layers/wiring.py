@@ -31,7 +31,7 @@ class Input(Layer):
 class Split(Layer):
     output_count = (1, None)
     traced = True
-    passes = Passes.VALUES | Passes.GAIN | Passes.SHIFT
+    passes = Passes.VALUES | Passes.GAIN
     keeps_shape = True
 
     def forward(self, *inputs: Array) -> Sequence[Array]:

@@ -29,7 +29,7 @@ def test_it_writes_and_reports(folder):
     assert result.exit_code == 0
     for text in ("fc: kept float on request", "output out:", "multiply-adds", "MB", "fp16"):
         assert text in result.stdout
-    assert "depthwise" in (folder / "q.html").read_text(encoding="utf-8")
+    assert "fc" in (folder / "q.html").read_text(encoding="utf-8")
     settings = saved_preprocessing("q.param")["data"]
     assert (settings.shape, settings.norm) == ((16, 12, 3), (1 / 64,))
     images = [settings.load(path) for path in save_pictures(folder / "others", 12)[8:]]

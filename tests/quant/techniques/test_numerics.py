@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from ncnnq.quant.analysis.scoring import find_parts
-from ncnnq.quant.auto.allocation import Budget, Cost, Option, allocate, choose_options
 from ncnnq.quant.auto.search import fit_layer
 from ncnnq.quant.calibration.observer import Observation, observe
 from ncnnq.quant.data.samples import open_samples
@@ -112,29 +111,6 @@ def test_a_quiet_channel_gets_headroom_once_another_has_fired():
 
 def test_no_headroom_beyond_a_limit():
     assert Tail(np.minimum(4 * np.abs(noise((30, 20))), 6)).reach(pixels=1).max() == 6
-
-
-def test_options_go_by_noise_per_cost_within_the_limits():
-    def layer(noise, work, size=0.0):
-        return [Option(noise, Cost()), Option(0, Cost(work, size))]
-
-    budget = Budget(Cost(0.3, 0.2, 0), price_db=10, enough=1e-6)
-    options = [layer(1e-2, 0.01), layer(1e-3, 0.2), layer(1e-7, 0.05), layer(1e-4, 0.01, size=0.5)]
-    assert choose_options(options, budget) == [1, 1, 0, 0]
-    assert choose_options([layer(1e-2, 0.4)], budget) == [0]
-    # Alone, neither pays: the other drowns it out.
-    pair = [layer(1e-2, 0.15), layer(1e-2, 0.15)]
-    assert choose_options(pair, budget._replace(price_db=30)) == [1, 1]
-    assert choose_options([], budget) == []
-
-
-def test_the_usual_limit_gives_way_only_to_save_a_ruined_model():
-    def large_layer(noise):
-        return [[Option(noise, Cost()), Option(0, Cost(float_work=0.6))]]
-
-    assert allocate(large_layer(0.01), None) == [0]
-    assert allocate(large_layer(0.5), None) == [1]
-    assert allocate(large_layer(0.5), float_work=0.5) == [0]
 
 
 def test_joined_boxes_and_scores_are_scored_apart():

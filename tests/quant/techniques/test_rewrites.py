@@ -1,6 +1,4 @@
-"""Equalization and the zero shift leave the float model's results in stock ncnn as they were."""
-
-from functools import partial
+"""Equalization leaves the float model's results in stock ncnn as they were."""
 
 import numpy as np
 import pytest
@@ -11,7 +9,6 @@ from ncnnq.quant.fitting.channels import FIXED, channel_classes
 from ncnnq.quant.fitting.draft import Draft
 from ncnnq.quant.techniques import TECHNIQUES
 from ncnnq.quant.techniques.equalization import balance
-from ncnnq.quant.techniques.zero_shift import find_regions
 from ncnnq.runtime import Net
 from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise
@@ -31,9 +28,9 @@ def one(kind, **params):
     return lambda x, y: [make(kind, x, y, **params)]
 
 
-def residual(x, y, kernel=3):
+def residual(x, y):
     add = make("BinaryOp", f"{x} {y}c", f"{y}s")
-    return [conv(f"{y}c", x, 16, 16, kernel), add, make("ReLU", f"{y}s", y)]
+    return [conv(f"{y}c", x, 16, 16, 3), add, make("ReLU", f"{y}s", y)]
 
 
 def halves_swapped(x, y):
@@ -53,44 +50,40 @@ def squeeze_excite(x, y):
     return [mean, gate, make("BinaryOp", f"{x} {y}g", y, op_type=2)]
 
 
-# Each takes and gives 16 channels. With it: whether gains, and whether a shift, pass through it.
+# Each takes and gives 16 channels. With it: whether gains pass through it.
 BLOCKS = {
-    "max pooling": (one("Pooling", kernel_w=3, pad_left=1), True, True),
+    "max pooling": (one("Pooling", kernel_w=3, pad_left=1), True),
     "padded average": (
         one("Pooling", pooling_type=1, kernel_w=3, pad_left=1, avgpool_count_include_pad=1),
         True,
-        False,
     ),
-    "shuffle": (one("ShuffleChannel", group=4), True, True),
-    "interp": (one("Interp", resize_type=2, output_height=6, output_width=10), True, True),
-    "reflection": (one("Padding", top=1, left=1, type=2), True, True),
-    "zero border": (one("Padding", top=1, left=1), True, True),
-    "other border": (one("Padding", top=1, left=1, value=0.5), False, True),
-    "prelu": (one("PReLU", num_slope=16), True, False),
-    "relu6": (one("Clip", min=0, max=0.6), False, True),
-    "hard swish": (one("HardSwish"), False, False),
-    "added constant": (one("BinaryOp", with_scalar=1, b=0.5), False, False),
-    "constant factor": (one("BinaryOp", op_type=2, with_scalar=1, b=-2), True, False),
-    "transpose": (one("Permute", order_type=1), False, True),
-    "rows joined": (lambda x, y: [make("Concat", f"{x} {x}", y, axis=1)], False, True),
-    "instance norm": (one("InstanceNorm", channels=16), False, False),
-    "residual": (residual, True, False),
-    "residual of a 1x1": (partial(residual, kernel=1), True, True),
-    "slice": (halves_swapped, True, True),
-    "crop": (cropped_and_joined, True, True),
-    "squeeze-excite": (squeeze_excite, True, False),
+    "shuffle": (one("ShuffleChannel", group=4), True),
+    "interp": (one("Interp", resize_type=2, output_height=6, output_width=10), True),
+    "reflection": (one("Padding", top=1, left=1, type=2), True),
+    "zero border": (one("Padding", top=1, left=1), True),
+    "other border": (one("Padding", top=1, left=1, value=0.5), False),
+    "prelu": (one("PReLU", num_slope=16), True),
+    "relu6": (one("Clip", min=0, max=0.6), False),
+    "hard swish": (one("HardSwish"), False),
+    "added constant": (one("BinaryOp", with_scalar=1, b=0.5), False),
+    "constant factor": (one("BinaryOp", op_type=2, with_scalar=1, b=-2), True),
+    "transpose": (one("Permute", order_type=1), False),
+    "rows joined": (lambda x, y: [make("Concat", f"{x} {x}", y, axis=1)], False),
+    "instance norm": (one("InstanceNorm", channels=16), False),
+    "residual": (residual, True),
+    "slice": (halves_swapped, True),
+    "crop": (cropped_and_joined, True),
+    "squeeze-excite": (squeeze_excite, True),
     "depthwise": (
         lambda x, y: [conv(y, x, 16, 16, 3, ConvolutionDepthWise, group=16, **RELU)],
         True,
-        False,
     ),
-    "grouped": (lambda x, y: [conv(y, x, 16, 16, 3, ConvolutionDepthWise, group=4)], True, False),
-    "own border": (lambda x, y: [conv(y, x, 16, 16, 3, pad_value=0.5)], False, False),
-    "same padding": (lambda x, y: [conv(y, x, 16, 16, 3, pad_left=-233, **RELU)], True, False),
+    "grouped": (lambda x, y: [conv(y, x, 16, 16, 3, ConvolutionDepthWise, group=4)], True),
+    "own border": (lambda x, y: [conv(y, x, 16, 16, 3, pad_value=0.5)], False),
+    "same padding": (lambda x, y: [conv(y, x, 16, 16, 3, pad_left=-233, **RELU)], True),
     "deconvolution": (
         one("Deconvolution", num_output=16, kernel_w=2, weight_data_size=1024),
         True,
-        False,
     ),
 }
 
@@ -123,8 +116,7 @@ def test_what_passes_through_each_block(name):
     graph = model([name])
     shapes = Net(graph).shapes({"data": SHAPE})
     scalable = (channel_classes(graph, shapes, (), ())["b0"] != FIXED).all()
-    sources = [x.name for region in find_regions(graph, shapes, (), ()) for x in region.sources]
-    assert (scalable, "b0" in sources) == BLOCKS[name][1:]
+    assert scalable == BLOCKS[name][1]
     assert_same_results(graph, rewritten(graph)[0])
 
 
@@ -132,24 +124,14 @@ def test_what_passes_through_each_block(name):
 def test_random_chains(seed):
     rng = np.random.default_rng(seed)
     graph = model(rng.choice(list(BLOCKS), 4), int(rng.choice([1, 3])), seed)
-    after, inputs = rewritten(graph)
-    assert_same_results(graph, after)
-    assert all(item.zero == 0 for item in inputs.values() if item.layer.is_padded)
-
-
-@pytest.mark.parametrize(
-    ("blocks", "kernel", "zero"),
-    [([], 1, -127), ([], 3, 0), (["max pooling"], 1, -127), (["max pooling"], 3, 0)],
-)
-def test_where_zero_goes_after_a_relu(blocks, kernel, zero):
-    assert rewritten(model(blocks, kernel))[1]["out"].zero == zero
+    assert_same_results(graph, rewritten(graph)[0])
 
 
 def test_kept_blobs_keep_their_values():
     graph = model(["shuffle", "depthwise"])
     after, inputs = rewritten(graph, kept=["b1"])
     assert_same_results(graph, after, ["b1", "out"])
-    assert inputs["out"].zero
+    assert (inputs["out"].gain != 1).any()
 
 
 def test_balance_evens_out_free_channels_and_respects_fixed_ones():

@@ -85,9 +85,9 @@ def test_more_is_kept_float_until_the_check_is_sound(monkeypatch):
 
     monkeypatch.setattr(Checker, "score", harsh)
     monkeypatch.setattr(selection, "BASELINES", ())
-    record = quantized(uneven_model()).record
-    assert record.score_db["auto"] == scores[1].overall_db
-    assert record.float_layers
+    layers = [conv(f"b{n + 1}", f"b{n}", 64, 64, **RELU) for n in range(8)]
+    record = quantized(graph_of(conv("b0", "x", 3, 64, **RELU), *layers)).record
+    assert record.score_db["auto"] == scores[1].overall_db > scores[0].overall_db + 2
 
 
 def test_nothing_to_quantize_is_refused():
@@ -165,7 +165,7 @@ def test_a_clearly_better_baseline_is_kept(monkeypatch):
     def sabotaged(search):
         plan = selection.plan_by(search.problem, "minmax")
         plan.layers["b"].weight_scales[0][:] *= 50
-        yield plan
+        yield search.usual, plan
 
     monkeypatch.setattr(Search, "plans", sabotaged)
     graph = graph_of(conv("a", "x", 3, 8), conv("b", "a", 8, 8))

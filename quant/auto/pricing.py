@@ -1,0 +1,108 @@
+"""What a choice of candidates costs on the target, in time and in bytes."""
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+
+from ...runtime.compatibility.rule import Context, Mask, Rewrite
+from ...runtime.compatibility.rules import broken_rules
+from ...runtime.layer import Layer
+from ...runtime.layers.convolution import Convolution
+from ..analysis.costs import stored_bytes
+from ..fitting.draft import Candidate, Problem
+from ..plan.decisions import Int8Layer, plannable_layers
+from ..plan.plan import sketch
+
+Choice = Mapping[str, Candidate]
+
+
+class Pricer:
+    """A layer's time depends on its neighbours, since convolutions can hand int8 to each other.
+
+    A `Choice` holds a candidate by layer name. A layer that it lacks is float.
+    """
+
+    def __init__(self, problem: Problem) -> None:
+        graph = problem.graph
+        self._target, self._shapes = problem.target, problem.shapes
+        self._context = Context(graph, problem.fixed_shapes, problem.release)
+        self._layers = {layer.name: layer for layer in plannable_layers(graph)}
+        self._known: dict[tuple[Candidate, bool, bool], float] = {}
+        kept = {graph.origin(blob) for blob in (*problem.keep_blobs, *graph.output_names)}
+        # By convolution, its readers if all of them are convolutions; and the other way round.
+        self._readers: dict[str, list[str]] = {}
+        for layer in self._layers.values():
+            family = [layer, *graph.readers(layer.outputs[0])]
+            if layer.outputs[0] not in kept and all(isinstance(x, Convolution) for x in family):
+                self._readers[layer.name] = [reader.name for reader in family[1:]]
+        self._sources = {x: name for name, readers in self._readers.items() for x in readers}
+        self._floats = {name: Candidate.in_float(x) for name, x in self._layers.items()}
+        others = [layer for layer in graph if not layer.has_int8_form]
+        self._other_seconds = sum(self._layer_seconds(x, x) for x in others)
+        self._other_bytes = sum(map(stored_bytes, others))
+        self.float_seconds = self.seconds({}) or 1
+        self.int8_bytes = (
+            self.bytes({name: Candidate.unfitted(x) for name, x in self._layers.items()}) or 1
+        )
+
+    def seconds(self, choice: Choice) -> float:
+        return self._other_seconds + sum(self._seconds(name, choice) for name in self._layers)
+
+    def bytes(self, choice: Choice) -> int:
+        chosen = (choice.get(name, as_float) for name, as_float in self._floats.items())
+        return self._other_bytes + sum(map(self.candidate_bytes, chosen))
+
+    def candidate_bytes(self, candidate: Candidate) -> int:
+        return sum(map(stored_bytes, self._sketched(candidate, requantizes=False)))
+
+    def alternatives(
+        self, name: str, candidates: Sequence[Candidate], choice: dict[str, Candidate]
+    ) -> list[float]:
+        """The time of a layer and of its neighbours, with each candidate in its place."""
+        source = self._sources.get(name)
+        before = [source, *self._readers[source]] if source else []
+        near = dict.fromkeys([name, *before, *self._readers.get(name, ())])
+        trials = (ChainMap({name: candidate}, choice) for candidate in candidates)
+        return [sum(self._seconds(x, trial) for x in near) for trial in trials]
+
+    def _hands_on_int8(self, name: str | None, choice: Choice) -> bool:
+        if name not in self._readers or name is None:
+            return False
+        maker, *readers = (choice.get(x, self._floats[x]) for x in (name, *self._readers[name]))
+        return (
+            maker.is_int8 and not maker.after and all(x.is_int8 and not x.before for x in readers)
+        )
+
+    def _seconds(self, name: str, choice: Choice) -> float:
+        candidate = choice.get(name, self._floats[name])
+        takes, gives = (self._hands_on_int8(x, choice) for x in (self._sources.get(name), name))
+        if (key := (candidate, takes, gives)) not in self._known:
+            layers, original = self._sketched(candidate, gives), self._layers[name]
+            self._known[key] = sum(self._layer_seconds(x, original, takes) for x in layers)
+        return self._known[key]
+
+    def _sketched(self, candidate: Candidate, requantizes: bool) -> list[Layer]:
+        layer = candidate.layer.copy()
+        # The rules ask for the shapes of the problem's own blobs.
+        layer.inputs = self._layers[layer.name].inputs
+        layer.outputs = self._layers[layer.name].outputs
+        if isinstance(candidate.decision, Int8Layer):
+            layer = sketch(layer, candidate.decision, requantizes)
+        for rule in broken_rules(layer, self._context, Rewrite | Mask):
+            if isinstance(rule.remedy, Mask):
+                layer.feature_mask |= rule.remedy.bits
+            elif isinstance(rule.remedy, Rewrite):
+                rewritten = rule.remedy.layers(layer, self._context)
+                layer = next(x for x in rewritten if x.name == layer.name)
+                break
+        return [*candidate.before, layer, *candidate.after]
+
+    def _layer_seconds(self, layer: Layer, original: Layer, takes_int8: bool = False) -> float:
+        """A layer that was added beside `original` is taken to keep the shape of its blob."""
+        shapes = self._shapes
+        if not layer.inputs or not shapes.keys() >= {*original.inputs, original.outputs[0]}:
+            return 0
+        inputs, output = [shapes[blob] for blob in original.inputs], shapes[original.outputs[0]]
+        if layer.name != original.name:
+            output = inputs[0] if layer.inputs[0] in original.inputs else output
+            inputs = [output] * len(layer.inputs)
+        return self._target.layer_seconds(layer, inputs, output, takes_int8)
