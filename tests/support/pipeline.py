@@ -6,6 +6,7 @@ from typer.testing import CliRunner
 
 from ncnnq.quant.plan.decisions import FloatLayer
 from ncnnq.quant.plan.plan import make_plan
+from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.activations import Activation
 from ncnnq.runtime.layers.convolution import Convolution, ConvolutionDepthWise, InnerProduct
 from ncnnq.runtime.layers.wiring import Input
@@ -65,3 +66,11 @@ def sqnr(actual, expected):
 
 def keeping_float(plan, names, reason="asked"):
     return make_plan(plan.graph, plan.layers | dict.fromkeys(names, FloatLayer(reason)))
+
+
+def gemm_model():
+    """For inputs of (8, 16). In int8 it needs ncnn 20241226."""
+    params = {"transB": 1, "constantB": 1, "constantN": 32, "constantK": 16}
+    return graph_of(
+        Input("x", [], ["x"], h=8, w=16), layer_type("Gemm")("g", ["x"], ["y"], **params)
+    )
