@@ -1,10 +1,10 @@
 """Estimate the AArch64 kernels without an ARM machine, and print the tables of docs/compile.md.
 
     python benchmarks/arm.py loops [--mca llvm-mca-19]
-    python benchmarks/arm.py instructions FOLDER --root ROOT [--site FOLDER] [--models ...]
+    python benchmarks/arm.py instructions FOLDER [--python .builds/bin/a76-20261020] [--models ...]
 
-FOLDER holds NAME.param as `ncnnq quantize` wrote it. ROOT is an AArch64 system whose Python can
-import ncnn, perhaps from the folder `--site`.
+FOLDER holds NAME.param as `ncnnq quantize` wrote it. `--python` is an AArch64 build from
+.ci/install_builds.py.
 It needs qemu-aarch64, cc and aarch64-linux-gnu-gcc.
 """
 
@@ -88,7 +88,7 @@ def loops(args: argparse.Namespace) -> None:
         print_row(core, body.count("\n"), f"{count} `{product}`", f"{cycles:.0f}", f"{share:.0%}")
 
 
-def count_both(param: Path, root: Path, site: Path, folder: Path) -> tuple[int, int]:
+def count_both(param: Path, python: Path, folder: Path) -> tuple[int, int]:
     """The instructions of one run in ncnn, and in the compiled object."""
     net = Net.load(param)
     ((name, settings),) = saved_preprocessing(param).items()
@@ -103,12 +103,10 @@ def count_both(param: Path, root: Path, site: Path, folder: Path) -> tuple[int, 
     blobs = net.shapes(shapes)
     sizes = {output: math.prod(blobs[output]) for output in net.output_names}
     job = json.dumps([str(param.resolve()), "./net.so", "pixels", name, image.shape, sizes])
-    emulator = ["qemu-aarch64", "-cpu", "cortex-a76", "-plugin", "./counter.so", "-L", root]
-    python = next(root.glob("usr/bin/python3*"))
     printed = subprocess.check_output(
-        [*emulator, python, "-B", "-c", CHILD, job],
+        [python, "-B", "-c", CHILD, job],
         cwd=folder,
-        env=os.environ | {"PYTHONHOME": str(root / "usr"), "PYTHONPATH": str(site)},
+        env=os.environ | {"QEMU": "qemu-aarch64 -plugin ./counter.so"},
     )
     our_start, our_end, their_start, their_end = map(int, printed.split())
     return their_end - their_start, our_end - our_start
@@ -124,10 +122,7 @@ def instructions(args: argparse.Namespace) -> None:
         )
         for name in args.models:
             theirs, ours = count_both(
-                args.folder / f"{name}.param",
-                args.root.resolve(),
-                args.site.resolve(),
-                Path(folder),
+                args.folder / f"{name}.param", args.python.resolve(), Path(folder)
             )
             ratios.append(ours / theirs)
             print_row(name, f"{theirs / 1e6:.1f}", f"{ours / 1e6:.1f}", f"{ratios[-1]:.2f}")
@@ -142,8 +137,7 @@ def main() -> None:
     by_mca.set_defaults(run=loops)
     by_qemu = sections.add_parser("instructions")
     by_qemu.add_argument("folder", type=Path)
-    by_qemu.add_argument("--root", type=Path, required=True)
-    by_qemu.add_argument("--site", type=Path, default=Path(), help="the unpacked AArch64 wheel")
+    by_qemu.add_argument("--python", type=Path, default=Path(".builds/bin/a76-20261020"))
     by_qemu.add_argument("--models", nargs="+", default=TRAINED)
     by_qemu.set_defaults(run=instructions)
     args = parser.parse_args()

@@ -45,8 +45,10 @@ def ncnn2int8(
     plan = read_table(graph, table, keep_float or (), keep_blob or (), asked_release(ncnn))
     if not plan.int8_layers:
         cause = "; ".join(f"{name}: {why}" for name, why in list(plan.float_reasons.items())[:3])
-        if not (table and read_lines(table, "table")):
-            cause = f"{table} is empty" if table else "give a table from ncnn2table"
+        if table and not read_lines(table, "table"):
+            cause = f"{table} is empty"
+        elif not table and "--ncnn" not in cause:
+            cause = "give a table from ncnn2table"
         raise DataError(f"nothing would be int8: {cause if plan.layers else 'no layer can be'}")
     int8, oldest = for_release(convert(graph, plan), asked_release(ncnn))
     # As upstream does, store the weights that stay float as fp16.

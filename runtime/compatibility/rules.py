@@ -10,6 +10,7 @@ from ..layers.activations import Activation
 from ..layers.arithmetic import Binary, Scale
 from ..layers.convolution import Convolution, ConvolutionDepthWise
 from ..layers.elementwise import Unary
+from ..layers.interp import Interp
 from ..layers.pooling import Pooling
 from ..layers.reduction import Softmax
 from ..layers.regions import Crop
@@ -84,6 +85,17 @@ def _is_4d(layer: Layer, context: Context) -> bool:
 def _crosses_packs(layer: Softmax, context: Context) -> bool:
     shape = context.shape(layer.inputs[0])
     return len(shape) > 1 and layer.axis % len(shape) == 0 and (shape[0] or 4) % 4 == 0
+
+
+def _leaves_part_of_a_pixel(layer: Interp, context: Context) -> bool:
+    """Older releases then step by the ratio of the sizes, and not by the scale."""
+    is_sized = layer.output_width or layer.size_expr or layer.dynamic_target_size
+    if is_sized or layer.align_corner or layer.resize_type == Interp.NEAREST:
+        return False
+    # Apps feed a model of free size with multiples of its strides.
+    height, width = (size or 32 for size in (None, None, *context.shape(layer.inputs[0]))[-2:])
+    sizes = np.array([height * layer.height_scale, width * layer.width_scale])
+    return not np.allclose(sizes, sizes.round())
 
 
 def _has_keys(*keys: int) -> Callable[[Layer, Context], bool]:
@@ -265,6 +277,9 @@ RULES = [
     _since(20260526, "Erf Threshold", "on 4 axes", _is_4d),
     _since(20260526, "UnaryOp", "from Sign on", lambda x, _: x.op_type > Unary.TRUNC),
     _since(20260526, "BinaryOp", "from fmod on", lambda x, _: x.op_type > Binary.RATAN2),
+    _since(
+        20261020, "Interp", "that filters, by a scale to no whole size", _leaves_part_of_a_pixel
+    ),
     _since(20261020, "Gemm MultiHeadAttention", "in blocks", lambda x, _: x.is_blocked),
     _since(20261020, "Reshape", "with a batch axis", lambda x, _: x.params.keys() & {12, 13}),
 ]

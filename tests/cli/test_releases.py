@@ -56,13 +56,13 @@ def test_an_int8_gemm_needs_its_release_and_is_guarded(command, line):
 
 
 @pytest.mark.parametrize(
-    ("option", "kind", "oldest"),
-    [("", "BatchNorm", 20230816), ("--ncnn 1.0.20241226", "Scale", 20241226)],
+    ("option", "mask", "oldest"), [("", 1, 20230816), ("--ncnn 1.0.20241226", 0, 20241226)]
 )
-def test_ncnnoptimize_spares_a_remedy_that_the_release_does_not_need(option, kind, oldest):
-    write_ncnn(graph_of(layer_type("Scale")("y", ["x"], ["y"], scale_data_size=8)), "m.param")
+def test_ncnnoptimize_spares_a_remedy_that_the_release_does_not_need(option, mask, oldest):
+    scale = layer_type("Scale")("y", ["x", "factors"], ["y"], scale_data_size=-233)
+    write_ncnn(graph_of(scale), "m.param")
     assert f"ncnn: {oldest} or newer" in succeed(ncnnoptimize, f"{PAIRS} 0 {option}")
-    assert list(kinds(load_graph("out.param"))) == [kind]
+    assert load_graph("out.param").producer("y").feature_mask == mask
 
 
 def test_ncnnoptimize_refuses_a_release_that_lacks_a_layer():
@@ -116,7 +116,8 @@ def test_both_engines_take_token_ids():
     )
     write_ncnn(graph_of(embed), "m.param")
     np.savez("ids.npz", x=np.int32([5, 98, 0, 41]))
-    succeed(ncnn2int8, PAIRS)
+    succeed(ncnn2table, "m.param m.bin m.table")
+    succeed(ncnn2int8, f"{PAIRS} m.table")
     line = "compare m.param out.param --data ids.npz --json --engine"
     ours, stock = (json.loads(succeed(main, f"{line} {x}"))["outputs"] for x in ("ncnnq", "ncnn"))
     assert 35 < ours[0]["sqnr_db"] < 60

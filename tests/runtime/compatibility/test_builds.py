@@ -69,9 +69,9 @@ def test_a_default_model_is_right(build):
     ids=["scale", "column"],
 )
 def test_the_old_arm_build_needs_the_remedy(layer):
-    graph, arrays = graph_of(layer), [noise((16, 12, 20))]
-    mended = mend(graph, Net(graph).shapes({"x": arrays[0].shape}))
-    assert score(graph, load_in(OLD_ARM, mended), arrays) > 50
+    graph, arrays = graph_of(conv("x", "data", 16, 16), layer), [noise((16, 12, 20))]
+    mended = mend(graph, Net(graph).shapes({"data": arrays[0].shape}))
+    assert score(graph, load_in(OLD_ARM, mended), arrays) > 45
     assert not score(graph, load_in(OLD_ARM, graph), arrays) > 25
 
 

@@ -17,7 +17,7 @@ from ncnnq.runtime.formats.param import read_param
 from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.convolution import Convolution, ConvolutionDepthWise
 from support.corpus import ROOT
-from support.graphs import graph_of, noise
+from support.graphs import fill_weights, graph_of, noise
 from support.pipeline import conv
 from support.wheel import assert_close, run_wheel
 
@@ -39,7 +39,7 @@ def grouped(group=16, channels=16, **params):
 def int8(float_layer, input_scale=30.0, weight=None, requantizes=False):
     graph_of(float_layer)
     count = float_layer.group if type(float_layer) is ConvolutionDepthWise else 16
-    result = Int8Layer(np.full(count, 50, np.float32), input_scale).apply(float_layer)
+    result = Int8Layer((np.full(count, 50, np.float32),), input_scale).apply(float_layer)
     if weight:
         result.weights["weight"] = np.full_like(result.weights["weight"], weight)
     result.int8_scale_term += 100 * requantizes
@@ -98,7 +98,9 @@ CASES = [
         [layer("Scale", "other", scale_data_size=12)],
     ),
     Case("int8 3x3 depthwise", [int8(grouped())], [int8(grouped(dilation_w=2))]),
-    Case("int8 3x3 depthwise", [int8(grouped(activation_type=1))], [int8(grouped(12, 12))]),
+    Case(
+        "int8 3x3 depthwise", [int8(grouped(activation_type=1))], [int8(grouped(activation_type=4))]
+    ),
     Case(
         "factors are an input",
         [layer("Scale", "x", "factors", scale_data_size=-233)],
@@ -203,7 +205,7 @@ NEWER = [
     (20250503, "Softmax Tile HardSigmoid HardSwish", *FOUR_AXES),
     (20250503, "Reshape", '6="0w,-1"', "0=-1"),
     (20250503, "Interp", '0=1 9="0w,0h"', "0=1"),
-    (20250503, "Crop", '19="0" 20="1" 21="0"', ""),
+    (20250503, "Crop", '19="0" 20="1" 21="0"', "3=1"),
     (20250916, "Flip", "", None),
     (20260113, "SDPA RotaryEmbed Shrink", "", None),
     (20260113, "MultiHeadAttention", "0=4 2=16 7=1", "0=4 2=16"),
@@ -212,12 +214,13 @@ NEWER = [
     (20260526, "UnaryOp", "0=20", "0=19"),
     (20260526, "BinaryOp", "0=12 1=1", "0=11 1=1"),
     (20261020, "Gemm", "3=1 5=1 8=4 9=64 18=801", "3=1 5=1 8=4 9=64 18=2"),
+    (20261020, "Interp", "0=2 1=0.7 2=0.7", "0=2 1=1.5 2=1.5"),
     (20261020, "Reshape", "0=-1 12=0", "0=-1"),
 ]
 
 
 def one_layer(kind, keys_or_shape):
-    """A graph and its shapes. The rules read only keys, so it needs no weights."""
+    """A graph and its shapes. The rules read only keys, so most layers need no weights."""
     is_shape = isinstance(keys_or_shape, tuple)
     keys = "" if is_shape else keys_or_shape
     count = {"GridSample": 2, "SDPA": 3, "RotaryEmbed": 3, "MemoryData": 0}.get(kind, 1)
@@ -226,7 +229,9 @@ def one_layer(kind, keys_or_shape):
     lines = [f"Input {name} 0 1 {name}" for name in names]
     lines.append(f"{kind} layer {count} {len(outputs)} {' '.join(names + outputs)} {keys}")
     text = "\n".join(["7767517", f"{len(lines)} {count + len(outputs)}", *lines])
-    return read_param(text.encode()), {"x": keys_or_shape} if is_shape else None
+    graph = read_param(text.encode())
+    fill_weights([x for x in graph if not x.inputs])
+    return mend(graph), {"x": keys_or_shape} if is_shape else None
 
 
 @pytest.mark.parametrize(("release", "kinds", "newer", "near_miss"), NEWER)
@@ -239,6 +244,21 @@ def test_a_newer_construct_names_its_release(release, kinds, newer, near_miss):
             check_release(graph, OLDEST_RELEASE, shapes)
         if near_miss is not None:
             assert oldest_release(*one_layer(kind, near_miss)) < release
+
+
+@pytest.mark.parametrize(
+    ("keys", "shape", "release"),
+    [
+        ("0=2 1=0.5 2=0.5", (3, 8, 9), 20261020),
+        ("0=3 1=0.7 2=0.7", (3, None, None), 20261020),
+        ("0=2 1=0.5 2=0.5", (3, 8, 10), OLDEST_RELEASE),
+        ("0=1 1=0.5 2=0.5", (3, 8, 9), OLDEST_RELEASE),
+        ("0=2 1=0.5 2=0.5 6=1", (3, 8, 9), OLDEST_RELEASE),
+        ("0=2 3=5 4=5", (3, 8, 9), OLDEST_RELEASE),
+    ],
+)
+def test_a_scale_that_leaves_part_of_a_pixel_needs_the_newer_interp(keys, shape, release):
+    assert oldest_release(one_layer("Interp", keys)[0], {"x": shape}) == release
 
 
 def test_every_rule_has_a_case():
