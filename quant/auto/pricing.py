@@ -5,8 +5,11 @@ from collections.abc import Mapping, Sequence
 
 from ...runtime.compatibility.rule import Context, Mask, Rewrite
 from ...runtime.compatibility.rules import broken_rules
-from ...runtime.layer import Layer
+from ...runtime.graph import Graph
+from ...runtime.layer import Layer, Shape
 from ...runtime.layers.convolution import Convolution
+from ...runtime.layers.wiring import Input
+from ...runtime.net import Net
 from ..analysis.costs import stored_bytes
 from ..fitting.draft import Candidate, Problem
 from ..plan.decisions import Int8Layer, plannable_layers
@@ -37,7 +40,7 @@ class Pricer:
         self._sources = {x: name for name, readers in self._readers.items() for x in readers}
         self._floats = {name: Candidate.in_float(x) for name, x in self._layers.items()}
         others = [layer for layer in graph if not layer.has_int8_form]
-        self._other_seconds = sum(self._layer_seconds(x, x) for x in others)
+        self._other_seconds = sum(self._layer_seconds(x, self._shapes) for x in others)
         self._other_bytes = sum(map(stored_bytes, others))
         self.float_seconds = self.seconds({}) or 1
         self.int8_bytes = (
@@ -77,7 +80,8 @@ class Pricer:
         takes, gives = (self._hands_on_int8(x, choice) for x in (self._sources.get(name), name))
         if (key := (candidate, takes, gives)) not in self._known:
             layers, original = self._sketched(candidate, gives), self._layers[name]
-            self._known[key] = sum(self._layer_seconds(x, original, takes) for x in layers)
+            shapes = self._shapes_within(candidate, original)
+            self._known[key] = sum(self._layer_seconds(x, shapes, takes) for x in layers)
         return self._known[key]
 
     def _sketched(self, candidate: Candidate, requantizes: bool) -> list[Layer]:
@@ -94,15 +98,24 @@ class Pricer:
                 rewritten = rule.remedy.layers(layer, self._context)
                 layer = next(x for x in rewritten if x.name == layer.name)
                 break
-        return [*candidate.before, layer, *candidate.after]
+        layer.inputs, layer.outputs = candidate.layer.inputs, candidate.layer.outputs
+        int8 = {name: x for name, x in candidate.others.items() if isinstance(x, Int8Layer)}
+        before = (sketch(x, int8[x.name]) if x.name in int8 else x for x in candidate.before)
+        return [*before, layer, *candidate.after]
 
-    def _layer_seconds(self, layer: Layer, original: Layer, takes_int8: bool = False) -> float:
-        """A layer that was added beside `original` is taken to keep the shape of its blob."""
-        shapes = self._shapes
-        if not layer.inputs or not shapes.keys() >= {*original.inputs, original.outputs[0]}:
+    def _shapes_within(self, candidate: Candidate, original: Layer) -> Mapping[str, Shape]:
+        """With those of the blobs between the candidate's layers."""
+        if not (candidate.before or candidate.after):
+            return self._shapes
+        given = {blob: self._shapes[blob] for blob in original.inputs}
+        inputs = (Input(blob, [], [blob]) for blob in given)
+        graph = Graph([*inputs, *candidate.before, candidate.layer, *candidate.after])
+        return Net(graph, threads=1).shapes(given)
+
+    def _layer_seconds(
+        self, layer: Layer, shapes: Mapping[str, Shape], takes_int8: bool = False
+    ) -> float:
+        if not layer.inputs or not shapes.keys() >= {*layer.inputs, layer.outputs[0]}:
             return 0
-        inputs, output = [shapes[blob] for blob in original.inputs], shapes[original.outputs[0]]
-        if layer.name != original.name:
-            output = inputs[0] if layer.inputs[0] in original.inputs else output
-            inputs = [output] * len(layer.inputs)
+        inputs, output = [shapes[blob] for blob in layer.inputs], shapes[layer.outputs[0]]
         return self._target.layer_seconds(layer, inputs, output, takes_int8)

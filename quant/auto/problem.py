@@ -8,6 +8,7 @@ from ...runtime.graph import Graph
 from ..analysis.scoring import Scorer, find_parts
 from ..calibration.collect import blob_shapes, collect
 from ..calibration.methods import OBSERVING_METHODS
+from ..calibration.tokens import observe_tokens
 from ..data.samples import Samples
 from ..fitting.draft import Problem
 from ..parallel.mapping import Progress
@@ -38,4 +39,6 @@ def measure(
     statistics = collect(
         graph, layers, samples, threads, progress, scheduler, results=scorer.blobs, windows=windows
     )
+    if method == "auto":
+        statistics.tokens = observe_tokens(graph, shapes, samples, threads, progress)
     return Problem(graph, shapes, scorer, samples, statistics, threads, progress, kept)

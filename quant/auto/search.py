@@ -57,7 +57,7 @@ class Search:
         if problem.int8_share is None and any(x.name == MixedPrecision.name for x in techniques):
             self.settled |= self._quicker_in_float()
         names = [x.name for x in plannable_layers(problem.graph) if x.name not in self.settled]
-        self.draft = Draft(problem, names, partial(fit_layer, techniques))
+        self.draft = Draft(problem, names, partial(fit_layer, techniques), techniques)
         for technique in techniques:
             technique.rewrite(self.draft)
         faint = FloatLayer("its input is too small for a scale that fits in fp16")
@@ -192,7 +192,7 @@ class Search:
             graph = self.draft.graph.copy()
             for candidate in chosen.values():
                 candidate.install(graph)
-            fitted = {name: candidate.decision for name, candidate in chosen.items()}
+            fitted = {name: x for item in chosen.values() for name, x in item.decisions.items()}
             plan = self.problem.plan(graph, decisions | fitted)
             # A layer that ncnn cannot run in int8 here needs none of the layers around it.
             if not (ruled_out := plan.float_reasons.keys() & chosen.keys()):
@@ -229,7 +229,10 @@ def _barriers(problem: Problem) -> dict[str, FloatLayer]:
 
 
 def fit_layer(
-    techniques: Sequence[Technique], layer: Quantizable, seen: Observation, input_scale: float
+    techniques: Sequence[Technique],
+    layer: Quantizable,
+    seen: Observation,
+    input_scale: float | None,
 ) -> Int8Layer:
     fit = LayerFit(layer, seen, input_scale)
     for technique in techniques:

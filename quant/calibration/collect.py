@@ -20,6 +20,7 @@ from ..data.subset import spread
 from ..parallel.cluster import workers
 from ..parallel.mapping import Progress, Sample, map_merge, map_samples
 from .observer import Observation, observe, rows_wanted
+from .tokens import Tokens
 
 # With few samples, the KL search reacts even to which side of a bin's edge one spike lies on. Such
 # a set is cheap to run twice: first for the peaks, so that the edges fall where upstream's do.
@@ -37,6 +38,8 @@ class Statistics:
     observations: dict[str, Observation]
     # The shapes of each sample's inputs.
     sample_shapes: list[tuple[Shape, ...]]
+    # For the layers that scale their inputs as they run.
+    tokens: dict[str, Tokens] = field(default_factory=dict)
 
 
 @dataclass
@@ -110,6 +113,10 @@ class _Collector:
         return part
 
 
+def _input_shapes(sample: Sample) -> tuple[Shape, ...]:
+    return tuple(x.shape for x in sample.inputs.values())
+
+
 def blob_shapes(graph: Graph, samples: Samples) -> dict[str, Shape]:
     """The shapes that the first sample gives the blobs that can be computed."""
 
@@ -133,7 +140,7 @@ def collect(
 ) -> Statistics:
     """The histogram of each layer's input; with `windows`, an Observation of it too."""
     if not layers:
-        return Statistics({}, {}, [])
+        return Statistics({}, {}, list(map_samples(_input_shapes, samples, threads)))
     observed = spread(len(samples), _MOST_OBSERVED) if windows else []
     computed = set(graph.needed_for(layer.inputs[0] for layer in layers))
     checked = [*results, *(x.outputs[0] for x in layers if x not in computed)]

@@ -10,6 +10,8 @@ from ...runtime.compatibility.rule import Shapes
 from ...runtime.graph import Graph
 from ...runtime.layer import Array, Layer, Shape
 from ...runtime.layers.convolution import Convolution
+from ...runtime.layers.products import SelfScaling
+from ...runtime.layers.recurrent import Embed
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.threads import Item, Result, ordered_map
 from ..analysis.scoring import Scorer
@@ -22,6 +24,7 @@ from ..parallel.mapping import Progress
 from ..plan.decisions import Decision, FloatLayer, Int8Layer, calibrated_layers, plannable_layers
 from ..plan.plan import Plan, make_plan
 from .noise_model import NoiseModel, QParams, best_qparams
+from .token_layer import Adapter, TokenLayer
 
 
 @dataclass
@@ -74,13 +77,19 @@ class Candidate:
     decision: Decision
     before: tuple[Layer, ...] = ()
     after: tuple[Layer, ...] = ()
+    # By name, the plans of those layers before it that have an int8 form.
+    others: Mapping[str, Decision] = field(default_factory=dict)
+
+    @property
+    def decisions(self) -> dict[str, Decision]:
+        return {**self.others, self.layer.name: self.decision}
 
     @property
     def layers(self) -> list[Layer]:
         """As they would be written. The last gives the outputs of the layer that they replace."""
-        decision = self.decision
-        own = decision.apply(self.layer) if isinstance(decision, Int8Layer) else self.layer
-        return [*self.before, own, *self.after]
+        int8 = {name: x for name, x in self.decisions.items() if isinstance(x, Int8Layer)}
+        layers = (*self.before, self.layer, *self.after)
+        return [int8[x.name].apply(x) if x.name in int8 else x for x in layers]
 
     @classmethod
     def in_float(cls, layer: Layer) -> "Candidate":
@@ -116,7 +125,8 @@ class Draft:
         self,
         problem: Problem,
         names: Iterable[str],
-        fit: Callable[[Quantizable, Observation, float], Int8Layer],
+        fit: Callable[[Quantizable, Observation, float | None], Int8Layer],
+        adapters: Sequence[Adapter] = (),
     ) -> None:
         self.problem, self.shapes, self.fit = problem, problem.shapes, fit
         self.graph = graph = problem.graph.copy()
@@ -129,6 +139,12 @@ class Draft:
         seen, calibrated = problem.statistics.observations, calibrated_layers(self.layers)
         inputs = problem.map("ranges", lambda x: LayerInput(x, seen[x.name]), calibrated)
         self.inputs: dict[Layer, LayerInput] = {item.layer: item for item in inputs}
+        self.adapters, tokens = adapters, problem.statistics.tokens
+        self.tokens: dict[Layer, TokenLayer] = {
+            x: TokenLayer(x, dict(tokens.get(x.name, {})), graph.unused_name)
+            for x in self.layers
+            if isinstance(x, SelfScaling) and (x.name in tokens or isinstance(x, Embed))
+        }
 
     @cached_property
     def qparams(self) -> dict[Layer, QParams]:
@@ -149,7 +165,21 @@ class Draft:
             chosen |= {item.layer: item.model.with_noise(item.gain, best) for item in group}
         return chosen
 
+    def adapted(self, layer: Layer) -> TokenLayer:
+        """A copy of one of `tokens`, behind any layers that suit its inputs to int8."""
+        item = self.tokens[layer].copy()
+        for adapter in self.adapters:
+            adapter.adapt_inputs(item)
+        return item
+
+    def fit_tokens(self, item: TokenLayer) -> Candidate:
+        for adapter in self.adapters:
+            adapter.adapt_output(item)
+        return Candidate(item.layer, item.decision(self.fit), (*item.before,), (*item.after,))
+
     def plain_int8(self, layer: Layer) -> Candidate:
+        if layer in self.tokens:
+            return self.fit_tokens(self.adapted(layer))
         if not (item := self.inputs.get(layer)):
             return Candidate(layer, Int8Layer(tuple(layer.weight_scales())))
         seen = item.seen.mapped(item.gain, 0)

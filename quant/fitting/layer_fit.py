@@ -8,6 +8,7 @@ import numpy as np
 from ...runtime.compatibility.limits import sum_limit, upstream_weight_limit
 from ...runtime.layer import Array
 from ...runtime.layers.primitives import INT8_MAX, quantize
+from ...runtime.layers.products import ROWS, peak_scales
 from ...runtime.layers.weighted import Quantizable
 from ..calibration.observer import Observation
 from ..plan.decisions import Int8Layer
@@ -17,10 +18,16 @@ _SHRINK = 0.98
 
 
 class LayerFit:
-    """It starts as upstream would round the layer. Each technique improves one part of it."""
+    """It starts as upstream would round the layer. Each technique improves one part of it.
 
-    def __init__(self, layer: Quantizable, seen: Observation, input_scale: float) -> None:
-        self.layer, self.seen, self.input_scale = layer, seen, input_scale
+    Without an `input_scale`, each row is scaled by its own peak as the layer runs.
+    """
+
+    def __init__(self, layer: Quantizable, seen: Observation, input_scale: float | None) -> None:
+        self.layer, self.seen = layer, seen
+        self._row_scales = None if input_scale else peak_scales(seen.rows(layer.groups), ROWS)
+        # Rows with scales of their own are given in the levels of a typical one.
+        self.input_scale = input_scale or float(np.median(np.asarray(self._row_scales)))
         # As (groups, filters, width).
         self.weight = layer.filters(layer.groups)[:, :, 0]
         (self.scales,) = layer.weight_scales(upstream_weight_limit(layer))
@@ -36,6 +43,8 @@ class LayerFit:
         """The observed windows as the int8 layer gets them, as (groups, rows, width)."""
         # In place, since these are the largest arrays here. Ties are too rare to move a mean.
         levels = self.seen.rows(self.layer.groups)
+        if self._row_scales is not None:
+            return np.rint(levels * self._row_scales) * (self.input_scale / self._row_scales)
         levels *= np.float32(self.input_scale)
         return np.rint(levels.clip(-INT8_MAX, INT8_MAX, out=levels), out=levels)
 

@@ -30,6 +30,16 @@ ZEROS = (0, -127, -112, -96, -64, -32, 32, 64, 127)
 # A Scale layer must divide a layer's expected noise by this much to be tried.
 WORTH_A_SCALE_LAYER = 2.0
 
+# Smoothing and column scales
+
+# A layer that multiplies or shifts each column must divide a layer's expected noise by this much.
+WORTH_A_PRODUCT = 1.25
+# Smoothing takes each feature to reach at least this share of the median peak.
+QUIET_FEATURE = 1 / 4
+MOST_SMOOTHED = 32
+# No output is stretched beyond this, which leaves a factor of 32 to fp16's end.
+MOST_STRETCHED = 2048
+
 # GPTQ
 
 # Wider layers are cut into independent blocks, since the work grows with the width squared.

@@ -5,9 +5,10 @@ from typing import ClassVar
 from ...runtime.layer import Layer
 from .draft import Candidate, Draft
 from .layer_fit import LayerFit
+from .token_layer import Adapter
 
 
-class Technique:
+class Technique(Adapter):
     # For `quantize(without=...)`.
     name: ClassVar[str]
     # Whether a table can hold its result: only scales, and which layers stay float.

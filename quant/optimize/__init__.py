@@ -44,6 +44,7 @@ SIMPLIFICATIONS: dict[str, Pass] = {
     "Convolution made InnerProduct": vectors.convolution_to_inner_product,
     "InnerProduct of rows made Gemm": matrices.inner_product_to_gemm,
     "Gemm of a vector made InnerProduct": matrices.gemm_to_inner_product,
+    "Gemm made a plain linear layer": matrices.make_gemm_linear,
     "Reshapes merged": layouts.merge_reshapes,
     "Permutes merged": layouts.merge_permutes,
     "unused layers dropped": cleanup.drop_unused,

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ...runtime.layer import Layer
+from ...runtime.layer import Array, Layer
 from ...runtime.layers.affine import fold_after, fold_before
 from ...runtime.layers.convolution import InnerProduct
 from ...runtime.layers.matrix import NO_C, Gemm
@@ -40,15 +40,46 @@ def _as_inner_product(layer: Layer | None) -> InnerProduct | None:
     return product
 
 
+def linear_gemm(
+    name: str, inputs: list[str], outputs: list[str], weight: Array, bias: Array | None
+) -> Gemm:
+    """`x @ weight.T + bias`"""
+    gemm = Gemm(name, inputs, outputs, transB=1, constantB=1, constantC=1)
+    gemm.constantN, gemm.constantK = weight.shape
+    gemm.weights["B"], gemm.constant_broadcast_type_C = np.ascontiguousarray(weight), NO_C
+    if bias is not None:
+        set_gemm_bias(gemm, bias)
+    return gemm
+
+
+def set_gemm_bias(gemm: Gemm, bias: Array) -> None:
+    gemm.constantC, gemm.constant_broadcast_type_C = 1, _ROW_C
+    gemm.weights["C"] = np.asarray(bias, np.float32).reshape(1, -1)
+
+
+def is_linear_gemm(layer: Layer) -> bool:
+    """Whether it has the form that `linear_gemm` gives."""
+    if not isinstance(layer, Gemm) or not layer.transB or (layer.alpha, layer.beta) != (1, 1):
+        return False
+    has_row = "C" not in layer.weights or layer.constant_broadcast_type_C == _ROW_C
+    return has_row and _as_inner_product(layer) is not None
+
+
 def _as_gemm(layer: InnerProduct) -> Gemm:
     """Without its activation."""
-    gemm = Gemm(layer.name, layer.inputs, layer.outputs, transB=1, constantB=1, constantC=1)
-    gemm.constantN, gemm.constantK = layer.weight_shape
-    gemm.weights["B"] = np.ascontiguousarray(layer.weights["weight"]).reshape(layer.weight_shape)
-    gemm.constant_broadcast_type_C = _ROW_C if layer.bias_term else NO_C
-    if layer.bias_term:
-        gemm.weights["C"] = layer.weights["bias"].reshape(1, -1)
-    return gemm
+    weight = layer.weights["weight"].reshape(layer.weight_shape)
+    return linear_gemm(layer.name, layer.inputs, layer.outputs, weight, layer.weights.get("bias"))
+
+
+def make_gemm_linear(editor: Editor, layer: Layer) -> bool:
+    """Only that form is fitted to its tokens."""
+    if not editor.options.for_int8 or is_linear_gemm(layer):
+        return False
+    product = _as_inner_product(layer)
+    if not product or not fits_fp16(product.weights["weight"], *product.weights.values()):
+        return False
+    editor.replace(layer, _as_gemm(product))
+    return True
 
 
 def inner_product_to_gemm(editor: Editor, layer: Layer) -> bool:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from fnmatch import fnmatchcase
 
 import numpy as np
@@ -24,10 +24,14 @@ class Int8Layer:
     # What a table cannot say: int8 weights that are already rounded, and a corrected bias.
     weight: Array | None = None
     bias: Array | None = None
+    # The same for the types with several matrices, by the name of each weight.
+    fitted: Mapping[str, Array] = field(default_factory=dict)
 
     def apply(self, layer: Layer) -> Layer:
         """The int8 form of `layer`. It takes and gives float blobs."""
         layer = layer.to_int8(self.weight_scales, self.input_scale)
+        for name, values in self.fitted.items():
+            layer.weights[name] = values.reshape(layer.weights[name].shape)
         if self.weight is not None:
             layer.weights["weight"] = self.weight.reshape(layer.weights["weight"].shape)
         if self.bias is not None and isinstance(layer, Quantizable):

@@ -5,15 +5,21 @@ from collections.abc import Iterable
 from ...runtime.errors import choose
 from ..fitting.technique import Technique
 from .bias_correction import BiasCorrection
+from .column_scales import ColumnScales
 from .equalization import Equalization
 from .gptq import Gptq
 from .mixed_precision import MixedPrecision
 from .scale_layers import ScaleLayers
+from .smoothing import Smoothing
+from .split_attention import SplitAttention
 from .wide_weights import WideWeights
 
 TECHNIQUES: list[Technique] = [
     Equalization(),
     ScaleLayers(),
+    Smoothing(),
+    ColumnScales(),
+    SplitAttention(),
     WideWeights(),
     Gptq(),
     BiasCorrection(),

@@ -9,6 +9,7 @@ OLDEST_RELEASE = 20230816
 NEWEST_RELEASE = 20261020
 # By default a file needs nothing newer than this, unless its source model does.
 DEFAULT_RELEASE = 20241226
+SDPA_RELEASE = 20260113
 # The last release without weights in blocks, and the first. The sources between them put a tag
 # before each packed matrix.
 _LAST_WITHOUT_BLOCKS = 20260526

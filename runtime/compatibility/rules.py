@@ -18,6 +18,7 @@ from ..layers.weighted import Quantizable
 from ..layers.wiring import Input
 from . import rewrites
 from .limits import MAX_INPUT_SCALE, PACK, clamps_at_minus_128, sum_limit
+from .releases import SDPA_RELEASE
 from .rule import Avoid, Context, KeepFloat, Mask, Needs, Off, Rewrite, Rule
 
 
@@ -271,7 +272,7 @@ RULES = [
     _since(20250503, "Interp", "with a size expression", _has_keys(9)),
     _since(20250503, "Crop", "with expressions", _has_keys(19, 20, 21)),
     _since(20250916, "Flip"),
-    _since(20260113, "SDPA RotaryEmbed Shrink"),
+    _since(SDPA_RELEASE, "SDPA RotaryEmbed Shrink"),
     _since(20260113, "MultiHeadAttention", "with a KV cache", _has_keys(7)),
     _since(20260113, "Softplus", "on 4 axes", _is_4d),
     _since(20260526, "Erf Threshold", "on 4 axes", _is_4d),
