@@ -16,7 +16,6 @@ import numpy as np
 
 from ncnnq.quant import quantize
 from ncnnq.quant.analysis.costs import weight_count
-
 from ncnnq.quant.data.samples import Samples, open_samples
 from ncnnq.quant.optimize import optimize
 from ncnnq.runtime import Net, load_graph, write_ncnn

@@ -3,6 +3,8 @@
 import re
 import shlex
 import shutil
+import sys
+from types import SimpleNamespace
 
 import onnx
 import pytest
@@ -15,6 +17,7 @@ from support.exports import save_ultralytics_onnx
 from support.graphs import noise
 from support.onnx_models import parse
 from support.pipeline import invoke
+from support.text_encoder import text_encoder
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -77,6 +80,27 @@ def test_the_preprocessing_page(workplace):
     names = {}
     exec(*blocks("docs/preprocessing.md", "python"), names)
     assert names["plan"].int8_layers
+
+
+def test_the_text_model_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    onnx.save(text_encoder(), "model.onnx")
+
+    def encode(line):
+        ids = [ord(letter) for letter in line]
+        return SimpleNamespace(ids=ids, attention_mask=[1] * len(ids), type_ids=[0] * len(ids))
+
+    letters = SimpleNamespace(encode=encode, no_padding=lambda: None)
+    library = SimpleNamespace(Tokenizer=SimpleNamespace(from_file=lambda _: letters))
+    monkeypatch.setitem(sys.modules, "tokenizers", library)
+    lines = [f"{n} quick brown foxes jump over {n * 7:02} lazy dogs" for n in range(2, 10)]
+    (tmp_path / "sentences.txt").write_text("\n".join(lines))
+    (tmp_path / "test_sentences.txt").write_text("Pack my box with five dozen jugs.")
+    exec(*blocks("docs/text-model.md", "python"), {})
+    for line in blocks("docs/text-model.md", "sh")[0].splitlines():
+        result = invoke(app, *shlex.split(line)[1:])
+        assert result.exit_code == 0, result.output
+    assert any(layer.is_int8 for layer in load_graph("int8.param"))
 
 
 def test_the_python_page(workplace):

@@ -11,7 +11,7 @@ from ...runtime.layers.attention import MultiHeadAttention
 from ...runtime.net import Net
 from ..analysis.errors import non_finite_error
 from ..data.samples import Samples
-from ..data.split import spread
+from ..data.subset import spread
 from ..optimize.attention import split_attention
 from ..optimize.matrices import is_linear_gemm
 from ..parallel.mapping import Progress, Sample, map_samples
