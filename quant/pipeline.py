@@ -111,7 +111,7 @@ def quantize(
             **stored_decisions(original, graph, source.scales),
             **dict.fromkeys(floats, FloatLayer("kept float on request")),
         }
-        outputs = [blob for blob in (*graph.output_names, *kept) if blob in problem.shapes]
+        outputs = [blob for blob in (*graph.result_names, *kept) if blob in problem.shapes]
         checker = Checker(original, problem.scorer, outputs, threads, progress)
         if method == "auto":
             verified, scores = select(problem, techniques, checker, split.checked)

@@ -73,6 +73,12 @@ class Graph:
         """The blobs that nothing consumes."""
         return [blob for blob in self.blob_names if not self._consumers[blob]]
 
+    @property
+    def result_names(self) -> list[str]:
+        """The outputs but attention's caches, whose layout is each runtime's own."""
+        caches = {blob for x in self._layers if isinstance(x, Attention) for blob in x.outputs[1:]}
+        return [blob for blob in self.output_names if blob not in caches]
+
     def empty_caches(self) -> dict[str, Array]:
         return dict.fromkeys(self.cache_names, np.zeros(0, np.float32))
 

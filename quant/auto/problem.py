@@ -33,7 +33,7 @@ def measure(
         else {}
     )
     known = {blob for blob, x in shapes.items() if not original or sizes.get(blob) == math.prod(x)}
-    scorer = Scorer(find_parts(graph, dict.fromkeys([*graph.output_names, *kept]), shapes, known))
+    scorer = Scorer(find_parts(graph, dict.fromkeys([*graph.result_names, *kept]), shapes, known))
     layers = [layer for layer in calibrated_layers(graph) if layer.inputs[0] in shapes]
     windows = method in OBSERVING_METHODS
     statistics = collect(

@@ -12,6 +12,7 @@ from ...runtime.compatibility.releases import NEWEST_RELEASE
 from ...runtime.errors import DataError
 from ...runtime.graph import Graph
 from ...runtime.layer import Layer
+from ...runtime.layers.attention import Attention
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.layers.wiring import Input
 from ...runtime.net import Net
@@ -55,6 +56,7 @@ class Search:
         self.settled = {**_barriers(problem), **problem.settled}
         self.pinned = _needed_in_int8(problem, self.settled)
         if problem.int8_share is None and any(x.name == MixedPrecision.name for x in techniques):
+            self.settled |= _with_caches(problem)
             self.settled |= self._quicker_in_float()
         names = [x.name for x in plannable_layers(problem.graph) if x.name not in self.settled]
         self.draft = Draft(problem, names, partial(fit_layer, techniques), techniques)
@@ -215,6 +217,12 @@ def _needed_in_int8(problem: Problem, settled: Container[str]) -> set[str]:
     if problem.target.name != "vulkan" or (problem.release or 0) >= NEWEST_RELEASE:
         return set()
     return {x.name for x in calibrated_layers(problem.graph)[:1] if x.name not in settled}
+
+
+def _with_caches(problem: Problem) -> dict[str, FloatLayer]:
+    """Samples are whole texts, which hide what each later token costs."""
+    slow = FloatLayer("in int8 it would round its whole cache again for each token")
+    return {x.name: slow for x in problem.graph if isinstance(x, Attention) and x.kv_cache}
 
 
 def _barriers(problem: Problem) -> dict[str, FloatLayer]:

@@ -7,6 +7,7 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Layer, Shape
 from . import (
     activations,
+    attention,
     branches,
     channels,
     cleanup,
@@ -61,6 +62,7 @@ KERNEL_REWRITES: dict[str, Pass] = {
     "convolutions in a row merged": convolutions.merge_serial,
     "convolution moved before upsampling": convolutions.convolve_before_upsampling,
     "sibling convolutions merged": branches.merge_siblings,
+    "cached attention split": attention.split_cached,
     "slices rejoined": layouts.rejoin_slices,
     "channels padded": channels.pad_channels,
     "Scale made BatchNorm": folding.scale_to_batch_norm,

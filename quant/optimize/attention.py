@@ -11,6 +11,7 @@ from ...runtime.layers.attention import SDPA, MultiHeadAttention
 from ...runtime.layers.matrix import Gemm, MatMul
 from ...runtime.layers.reduction import Softmax
 from ...runtime.layers.shapes import Permute, Reshape
+from .editor import Editor
 from .matrices import linear_gemm
 
 # As Permute's `order_type`: between (tokens, heads, features) and (heads, tokens, features).
@@ -26,9 +27,18 @@ class Parts(NamedTuple):
     last: Gemm
 
 
-def can_split(layer: MultiHeadAttention) -> bool:
-    """With a cache, cross-attention skips its projections, which separate layers cannot do."""
-    return not (layer.kv_cache and layer.source_count > 1)
+def split_cached(editor: Editor, layer: Layer) -> bool:
+    """Attention with a cache stays float, so only projections outside it can be int8.
+
+    Cross-attention stays whole: it skips two of them once it has a cache.
+    """
+    if not isinstance(layer, MultiHeadAttention) or not layer.kv_cache or layer.source_count > 1:
+        return False
+    if layer.int8_scale_term or not (editor.options.for_int8 and editor.may_restructure(layer)):
+        return False
+    projections, core, last = split_attention(layer, editor.new_name, sdpa=True)
+    editor.replace(layer, *projections, *core, last)
+    return True
 
 
 def split_attention(layer: MultiHeadAttention, new_name: Callable[[str], str], sdpa: bool) -> Parts:
@@ -53,7 +63,7 @@ def split_attention(layer: MultiHeadAttention, new_name: Callable[[str], str], s
         heads.append(add(Permute, f"{role}_heads", [parted], order_type=_SWAP_HEADS))
 
     others = layer.inputs[layer.source_count :]
-    if sdpa or layer.kv_cache:
+    if sdpa:
         flags = {"attn_mask": layer.attn_mask, "kv_cache": layer.kv_cache}
         mixed = add(SDPA, "mixed", heads + others, scale=1.0, **flags)
         core[-1].outputs += layer.outputs[1:]

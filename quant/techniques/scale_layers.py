@@ -8,8 +8,11 @@ import numpy as np
 
 from ...runtime.layer import Layer
 from ...runtime.layers.affine import fold_before
+from ...runtime.layers.convolution import Convolution
 from ...runtime.layers.normalization import BatchNorm
 from ...runtime.layers.primitives import INT8_MAX
+from ...runtime.layers.regions import Padding
+from ...runtime.layers.weighted import Weighted
 from ..fitting import settings
 from ..fitting.channels import FIXED
 from ..fitting.draft import Candidate, Draft
@@ -29,7 +32,7 @@ class ScaleLayers(Technique):
         above, below = model.reaches()
         extents = {
             zero: np.maximum(above / (INT8_MAX - zero + 0.5), below / (INT8_MAX + zero + 0.5))
-            for zero in ((0,) if item.layer.is_padded else settings.ZEROS)
+            for zero in (settings.ZEROS if _can_shift(item.layer) else (0,))
         }
         zero = min(extents, key=lambda zero: model.rounding_weights @ extents[zero] ** 2)
         own_classes = np.arange(len(above)) + FIXED + 1
@@ -43,10 +46,27 @@ class ScaleLayers(Technique):
         name = draft.graph.unused_name(f"{layer.outputs[0]}_levels")
         shift = np.full_like(factors, zero)
         # On phones BatchNorm takes a sixth of the time of Scale, which has no fp16 kernel.
-        scale = BatchNorm.scaling(name, layer.inputs, [name], factors, shift)
         reader = item.layer.copy()
+        border = [_take_border(draft, reader)] if zero and reader.is_padded else []
+        scale = BatchNorm.scaling(name, reader.inputs, [name], factors, shift)
         reader.inputs = [name]
         inverse = 1 / factors.astype(np.float64)
         fold_before(reader, inverse, -shift * inverse)
         decision = draft.fit(reader, item.seen.mapped(gain, zero), 1.0)
-        return Candidate(reader, decision, before=(scale,))
+        return Candidate(reader, decision, before=(*border, scale))
+
+
+def _can_shift(layer: Weighted) -> bool:
+    """SAME has no border that a Padding layer could state."""
+    return not layer.is_padded or (isinstance(layer, Convolution) and layer.pad_left >= 0)
+
+
+def _take_border(draft: Draft, layer: Weighted) -> Padding:
+    """Move the padding out of the convolution, which then reads the layer that is returned."""
+    assert isinstance(layer, Convolution)
+    name = draft.graph.unused_name(f"{layer.outputs[0]}_border")
+    border = Padding(name, layer.inputs, [name])
+    (border.top, border.bottom), (border.left, border.right) = layer.pads
+    layer.pad_left = layer.pad_right = layer.pad_top = layer.pad_bottom = 0
+    layer.inputs = [name]
+    return border

@@ -11,7 +11,7 @@ from ...runtime.layers.attention import MultiHeadAttention
 from ..fitting.draft import Candidate, Draft
 from ..fitting.technique import Technique
 from ..fitting.token_layer import TokenLayer
-from ..optimize.attention import can_split, split_attention
+from ..optimize.attention import split_attention
 from ..plan.decisions import Decision, FloatLayer
 
 
@@ -21,7 +21,7 @@ class SplitAttention(Technique):
     def candidate(self, draft: Draft, layer: Layer) -> Candidate | None:
         if not (isinstance(layer, MultiHeadAttention) and layer in draft.tokens):
             return None
-        if not can_split(layer):
+        if layer.kv_cache:
             return None
         # One smoothing serves the three projections.
         whole = draft.adapted(layer)

@@ -72,7 +72,8 @@ class RoundToHalf(Layer):
 def as_on_phones(graph: Graph) -> Graph:
     """A copy that holds in fp16 what ncnn on ARM does by default. Its sums stay float32."""
     layers: list[Layer] = []
-    ids = id_blobs(graph)
+    # An empty cache has to reach its layer as it is.
+    exact = {*id_blobs(graph), *graph.cache_names}
     rounded: set[str] = set()
     for original in graph:
         layer = original.copy()
@@ -80,7 +81,7 @@ def as_on_phones(graph: Graph) -> Graph:
             layers.append(layer)
             continue
         for index, blob in enumerate(layer.inputs):
-            if blob not in rounded and blob not in ids:
+            if blob not in rounded and blob not in exact:
                 # No blob's name has a space in it.
                 layer.inputs[index] = name = f"{blob} for {layer.outputs[0]} {index}"
                 layers.append(RoundToHalf(name, [blob], [name]))
