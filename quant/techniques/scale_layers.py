@@ -1,7 +1,8 @@
 """An added scaling layer, which gives each channel a gain and moves zero off the middle level.
 
 ncnn's int8 has one scale and no zero point, so a blob that is hardly ever negative uses half of the
-levels. The layer after undoes both in its weights and bias. A padded one needs its zero to stay.
+levels. The layer after undoes both in its weights and bias. Its border has to be shifted too,
+so that goes to a Padding layer in front.
 """
 
 import numpy as np

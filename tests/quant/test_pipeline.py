@@ -1,13 +1,21 @@
 """`quantize` and `calibrate`, judged in stock ncnn."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 
 from ncnnq.quant import calibrate, quantize
+from ncnnq.quant.auto.problem import measure
+from ncnnq.quant.auto.search import fit_layer
 from ncnnq.quant.calibration.methods import METHODS
 from ncnnq.quant.convert import convert
+from ncnnq.quant.data.samples import open_samples
+from ncnnq.quant.fitting.draft import Draft
 from ncnnq.quant.plan.table import format_table, read_table
 from ncnnq.quant.record import read_record
+from ncnnq.quant.techniques import TECHNIQUES
+from ncnnq.quant.techniques.scale_layers import ScaleLayers
 from ncnnq.runtime import DataError, ModelError, Net, load_graph
 from ncnnq.runtime.formats.imported import Imported, StoredScales
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise, InnerProduct
@@ -57,6 +65,17 @@ def test_across_swish_it_takes_a_scale_layer_or_float():
     neither = quantized(graph, all_int8=True, without=["scale-layers"])
     worst = wheel_sqnr(graph, neither.graph)
     assert min(wheel_sqnr(graph, x.graph) for x in (scaled, mixed)) > worst + 10
+
+
+def test_a_padded_layer_takes_a_shifted_zero_behind_a_padding_layer():
+    graph = graph_of(conv("a", "x", 3, 16, 3, **RELU), conv("b", "a", 16, 16, 3))
+    problem = measure(graph, open_samples(smooth_images(32), graph), "auto", threads=1)
+    draft = Draft(problem, ["a", "b"], partial(fit_layer, TECHNIQUES))
+    candidate = ScaleLayers().candidate(draft, draft.layers[1])
+    border, scale = candidate.before
+    assert border.type_name == "Padding" and scale.weights["bias"].max() < 0
+    candidate.install(draft.graph)
+    assert wheel_sqnr(graph, draft.graph) > 90
 
 
 def test_the_share_trades_accuracy():

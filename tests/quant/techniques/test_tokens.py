@@ -17,10 +17,12 @@ from ncnnq.quant.plan.decisions import plannable_layers
 from ncnnq.quant.techniques import techniques_without
 from ncnnq.quant.techniques.smoothing import smoothing_gains
 from ncnnq.quant.techniques.split_attention import SplitAttention
+from ncnnq.runtime import Net
 from ncnnq.runtime.execution.reference import evaluate
 from ncnnq.runtime.formats.onnx import import_onnx
 from ncnnq.runtime.layers.attention import MultiHeadAttention
 from support.graphs import graph_of, noise
+from support.language import language_model, texts
 from support.pipeline import sqnr
 from support.text_encoder import HEADS, WIDTH, sentence, sentences, text_encoder
 from support.wheel import assert_close, run_wheel
@@ -103,3 +105,18 @@ def test_a_kept_blob_is_not_smoothed():
     unseen = sentence(9, seed=99)
     expected = evaluate(measured().graph, unseen, ["y"])["y"]
     assert sqnr(run_wheel(result.graph, unseen, ["y"])["y"], expected) > 30
+
+
+def test_a_decoder_keeps_its_cache_float_behind_int8_projections():
+    graph = language_model(cached=True)
+    result = quantize(graph, texts(8), threads=1)
+    assert result.graph.output_names == graph.output_names
+    assert list(result.record.output_sqnr_db) == ["logits"]
+    assert [x.is_int8 for x in result.graph if x.type_name == "SDPA"] == [False]
+
+    (text,) = texts(1, seed=99)
+    net, ids, mask = Net(result.graph, threads=1), text["ids"], text["mask"]
+    first = net.run({"ids": ids[:-1], "mask": mask[:-1, :-1]})
+    caches = {"old_keys": first["keys"], "old_values": first["values"]}
+    last = net.run({"ids": ids[-1:], "mask": mask[-1:], **caches})["logits"]
+    assert sqnr(last, Net(graph, threads=1).run(text)["logits"][-1:]) > 25
