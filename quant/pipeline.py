@@ -14,12 +14,14 @@ from ..runtime.formats.imported import Imported
 from ..runtime.formats.load import import_model, model_files
 from ..runtime.graph import Graph
 from ..runtime.net import Model, Net, as_graph
+from .analysis.feedback import with_state_parts
 from .auto.problem import measure
 from .auto.selection import plan_by, refuse_if_useless, select, verify
 from .calibration.collect import Statistics
 from .calibration.methods import METHODS, decide
 from .data.samples import Data, Preprocess, open_samples
 from .data.split import split_samples
+from .data.streams import Carry, without_states
 from .data.subset import MOST_SAMPLES
 from .latency import DEFAULT_TARGET, TARGETS
 from .optimize import Options, optimize
@@ -50,6 +52,7 @@ def quantize(
     ncnn: int | str | None = None,
     keep_float: Iterable[str] = (),
     keep_blobs: Iterable[str] = (),
+    carry: Carry | None = None,
     all_int8: bool = False,
     int8_share: float | None = None,
     threads: int | None = None,
@@ -63,7 +66,8 @@ def quantize(
     `ncnn` is the release to write for. `keep_float` holds patterns of layer names or types.
     `keep_blobs` names inner blobs that keep their names and values. With `int8_share`, layers are
     left float until only that share of the multiply-adds is int8; by default, only while that
-    pays. `without` switches off techniques by name.
+    pays. `without` switches off techniques by name. `carry` maps each state of a streaming model
+    to the output that it takes.
     """
     method, kept = choose("the method", method, METHODS), _texts(keep_blobs)
     if int8_share is not None and (all_int8 or method != "auto" or not 0 <= int8_share <= 1):
@@ -76,8 +80,15 @@ def quantize(
     original, source_files = with_unique_names(source.graph), _files(source.graph)
     check_float(original)
     samples = open_samples(
-        data, source.graph, preprocessing, skip_bad=skip_bad, threads=threads, most=MOST_SAMPLES
+        data,
+        source.graph,
+        preprocessing,
+        skip_bad=skip_bad,
+        threads=threads,
+        most=MOST_SAMPLES,
+        carry=carry,
     )
+    kept += samples.carry.values()
     if output is not None:
         check_output(output, source.graph.path, [*source_files, *samples.files])
     patterns = _texts(keep_float)
@@ -111,9 +122,11 @@ def quantize(
             **stored_decisions(original, graph, source.scales),
             **dict.fromkeys(floats, FloatLayer("kept float on request")),
         }
-        outputs = [blob for blob in (*graph.result_names, *kept) if blob in problem.shapes]
+        outputs = without_states(dict.fromkeys([*graph.result_names, *kept]), samples.carry)
+        outputs = [blob for blob in outputs if blob in problem.shapes]
         checker = Checker(original, problem.scorer, outputs, threads, progress)
         if method == "auto":
+            problem.scorer = with_state_parts(problem.scorer, graph, problem.shapes, split.checked)
             verified, scores = select(problem, techniques, checker, split.checked)
         else:
             verified = verify(method, plan_by(problem, method), checker, split.checked)

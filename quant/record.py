@@ -50,6 +50,8 @@ class Record:
     # The layers that were added to the model, to scale a layer's input.
     added_layers: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    # By input, the output that was fed back to it.
+    carry: dict[str, str] = field(default_factory=dict)
     # What the float model said of itself, such as its class names.
     metadata: Metadata | None = None
 

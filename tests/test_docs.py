@@ -6,6 +6,7 @@ import shutil
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import onnx
 import pytest
 
@@ -17,7 +18,9 @@ from support.exports import save_ultralytics_onnx
 from support.graphs import noise
 from support.onnx_models import parse
 from support.pipeline import invoke
+from support.streams import FRAME, recurrent_model
 from support.text_encoder import text_encoder
+from support.wheel import assert_close
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 
@@ -101,6 +104,23 @@ def test_the_text_model_page(tmp_path, monkeypatch):
         result = invoke(app, *shlex.split(line)[1:])
         assert result.exit_code == 0, result.output
     assert any(layer.is_int8 for layer in load_graph("int8.param"))
+
+
+def test_the_streaming_page(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write_ncnn(recurrent_model(), "denoiser.param")
+    for number, folder in enumerate(("recordings", "test_recordings")):
+        (tmp_path / folder).mkdir()
+        np.save(f"{folder}/take.npy", noise((60, *FRAME), number))
+    for line in "".join(blocks("docs/streaming.md", "sh")).splitlines():
+        result = invoke(app, *shlex.split(line)[1:])
+        assert result.exit_code == 0, result.output
+    assert len(list(tmp_path.glob("cleaned/*.clean.npy"))) == 60
+    names = {}
+    exec("\n".join(blocks("docs/streaming.md", "python")), names)
+    assert names["comparison"].metrics["sqnr_db"] > 30
+    expected = np.load(next(tmp_path.glob("cleaned/59-*")))
+    assert_close(names["clean"], expected, 1e-2)
 
 
 def test_the_python_page(workplace):

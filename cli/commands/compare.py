@@ -11,7 +11,7 @@ from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import load_graph
 from ...runtime.graph import Graph
 from ..app import note, progress_bars
-from ..options.inputs import DataOption, InputOptions, parse_number
+from ..options.inputs import CarryOption, DataOption, InputOptions, parse_number
 from ..options.report import check_report_name
 from ..options.scheduling import SchedulerOption
 from ..options.task import TaskArguments
@@ -26,6 +26,7 @@ def compare(
     data: DataOption,
     options: TaskArguments,
     inputs: InputOptions,
+    carry: CarryOption = None,
     labels: Annotated[
         Path | None,
         typer.Option(
@@ -60,9 +61,9 @@ def compare(
 
     limits = dict(map(_parse_limit, fail_under or ()))
     quantized = LoadedModel(load_graph(int8_model), int8_model)
-    original = LoadedModel(_import_like(quantized.graph, float_model, inputs), float_model)
+    original = LoadedModel(_import_like(quantized.graph, float_model, inputs, carry), float_model)
     saved = driver.saved_for(Pair.of(original, quantized), quantized)
-    samples = inputs.open_samples(original.graph, data, saved, split="val")
+    samples = inputs.open_samples(original.graph, data, saved, split="val", carry=carry)
     if html:
         check_report_name(html)
         read = options.files_read([float_model, int8_model], data)
@@ -93,10 +94,10 @@ def compare(
         raise typer.Exit(GATE_FAILED)
 
 
-def _import_like(int8: Graph, path: Path, inputs: InputOptions) -> Graph:
+def _import_like(int8: Graph, path: Path, inputs: InputOptions, carry: list[str] | None) -> Graph:
     """A float model that ends in what ncnn lacks, such as TopK, is cut where the int8 one ends."""
     try:
-        return inputs.import_model(path).graph
+        return inputs.import_model(path, carry=carry).graph
     except ModelError:
         with suppress(NcnnqError):
             return inputs.import_model(path, int8.output_names).graph

@@ -12,7 +12,7 @@ from ...runtime.errors import DataError
 from ...runtime.formats.load import model_files, model_path
 from ..app import progress_bars
 from ..options.blocks import BlockOptions, block_summary
-from ..options.inputs import DataOption, InputOptions
+from ..options.inputs import CarryOption, DataOption, InputOptions
 from ..options.release import ReleaseOption, needs_line
 from ..options.report import check_report_name
 from ..options.scheduling import SchedulerOption
@@ -50,6 +50,7 @@ def quantize(
         ),
     ] = "arm",
     ncnn: ReleaseOption = None,
+    carry: CarryOption = None,
     keep_float: Annotated[
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Layers by name or type, such as 'head*' or Gemm."),
@@ -85,8 +86,8 @@ def quantize(
     check_output(output, model_path(model), model_files(model), reports)
     if blocks.is_wanted:
         ncnn = ncnn or str(BLOCKS_RELEASE)
-    source = inputs.import_model(model, ncnn=ncnn)
-    samples = inputs.open_samples(source.graph, data, most=MOST_SAMPLES)
+    source = inputs.import_model(model, ncnn=ncnn, carry=carry)
+    samples = inputs.open_samples(source.graph, data, most=MOST_SAMPLES, carry=carry)
     check_output(output, source.graph.path, [*samples.files, *data], reports)
     with progress_bars() as progress:
         result: Quantized

@@ -10,7 +10,7 @@ import typer
 from ...runtime.errors import DataError, counted
 from ...runtime.files import check_outputs, write_atomically
 from ..app import note
-from ..options.inputs import InputOptions
+from ..options.inputs import CarryOption, InputOptions
 from ..options.task import TaskArguments
 
 
@@ -24,6 +24,7 @@ def run(
     ],
     options: TaskArguments,
     inputs: InputOptions,
+    carry: CarryOption = None,
     top: Annotated[
         int | None,
         typer.Option(min=1, metavar="N", help="How many results to show. Default: 5 classes."),
@@ -46,14 +47,18 @@ def run(
 
     Preprocessing defaults to what `ncnnq quantize` saved beside the model.
     """
+    from ...quant.data.streams import without_states
     from ...quant.record import saved_preprocessing
     from ...quant.tasks.prediction import array_paths, predict
     from ...quant.tasks.task import TaskOptions
 
     meaning = TaskOptions(**options.keywords())
-    graph = inputs.import_model(model, blob).graph
-    samples = inputs.open_samples(graph, images, saved_preprocessing(model), split="val")
-    paths = array_paths(save, samples, graph.output_names) if save else []
+    graph = inputs.import_model(model, blob, carry=carry).graph
+    samples = inputs.open_samples(
+        graph, images, saved_preprocessing(model), split="val", carry=carry
+    )
+    outputs = blob if blob and carry else without_states(graph.output_names, samples.carry)
+    paths = array_paths(save, samples, outputs) if save else []
     if save:
         files = [file for by_output in paths for file in by_output.values()]
         if len(samples) > 1:
@@ -64,7 +69,9 @@ def run(
                 raise DataError(f"{save}: it is a file. Name a folder, or a .npy for one output.")
             save.mkdir(parents=True, exist_ok=True)
         check_outputs(files, [*options.files_read([model], images), *samples.files])
-    for position, found in enumerate(predict(graph, samples, meaning, top, inputs.threads)):
+    for position, found in enumerate(
+        predict(graph, samples, meaning, top, inputs.threads, outputs)
+    ):
         typer.echo("\n  ".join([found.name, *found.lines]))
         for name, file in paths[position].items() if save else ():
             buffer = io.BytesIO()

@@ -5,7 +5,7 @@ def command(model: Path, data: DataOption, inputs: InputOptions) -> None:
     samples = inputs.open_samples(graph, data)
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -36,6 +36,28 @@ DataOption = Annotated[
         "With several inputs, give one for each; INPUT=zeros feeds zeros.",
     ),
 ]
+
+
+CarryOption = Annotated[
+    Texts,
+    typer.Option(
+        "--carry",
+        metavar="STATE=OUTPUT",
+        help="Feed this output back to this input from each sample to the next. "
+        "The state starts as zeros. Give one for each state.",
+    ),
+]
+
+
+def parse_carry(texts: Texts) -> dict[str, str]:
+    carry: dict[str, str] = {}
+    for text in texts or ():
+        state, _, output = (part.strip() for part in text.partition("="))
+        if not state or not output:
+            raise DataError(f"--carry takes STATE=OUTPUT, such as h0=hn, not {text!r}")
+        if carry.setdefault(state, output) != output:
+            raise DataError(f"--carry gives the state {state} both {carry[state]} and {output}")
+    return carry
 
 
 def _option(metavar: str, text: str) -> Any:
@@ -106,11 +128,16 @@ class InputOptions(ModelPart):
     ] = False
 
     def import_model(
-        self, model: Path, outputs: Sequence[str] | None = None, ncnn: str | None = None
+        self,
+        model: Path,
+        outputs: Sequence[str] | None = None,
+        ncnn: str | None = None,
+        carry: Texts = None,
     ) -> Imported:
         """Open a model of any format, and echo the importer's notes."""
         part = self.part()
-        part["outputs"] = outputs or part["outputs"]
+        if ends := outputs or part["outputs"]:
+            part["outputs"] = list(dict.fromkeys([*ends, *parse_carry(carry).values()]))
         imported = import_model(
             model, shapes=self._onnx_shapes(model), release=parse_release(ncnn), **part
         )
@@ -159,16 +186,20 @@ class InputOptions(ModelPart):
         *,
         split: str = "train",
         most: int | None = None,
+        carry: Texts = None,
     ) -> Samples:
         """The samples that `--data` or file arguments name. It echoes what was understood."""
+        states = parse_carry(carry)
+        check_input_names(states, graph.input_names)
         samples = open_samples(
-            _data([str(source) for source in sources], graph),
+            _data([str(source) for source in sources], graph, states),
             graph,
             self.requests(graph, saved),
             skip_bad=self.skip_bad,
             threads=self.threads,
             split=split,
             most=most,
+            carry=states,
         )
         echo_samples(samples)
         return replace(samples, notes=())
@@ -181,6 +212,8 @@ def echo_samples(samples: Samples) -> None:
         note(line)
     images = samples.preprocessing
     for name, source in samples.rows[0].items():
+        if name in samples.carry:
+            continue
         if name in images:
             note(f"input {name}: {counted(len(samples), 'image')}, {images[name].describe()}")
             note(f"  {samples.origins[name]}")
@@ -191,6 +224,11 @@ def echo_samples(samples: Samples) -> None:
         if len(samples) > 1:
             arrays = f"{len(samples)} arrays, used as they are; the first"
         note(f"input {name}: {arrays} has shape {first.shape}{values}")
+    if samples.carry:
+        streams = sum(not samples.follows(index) for index in range(len(samples)))
+        note(
+            f"carrying {counted(len(samples.carry), 'state')} through {counted(streams, 'stream')}"
+        )
 
 
 def _parse_numbers(key: str, text: str, kind: Callable[[str], Number]) -> tuple[Number, ...]:
@@ -248,7 +286,7 @@ def _by_input(key: str, texts: Texts, inputs: Sequence[str]) -> dict[str, str]:
     return dict(zip(inputs, plain, strict=False)) | named
 
 
-def _data(sources: Sequence[str], graph: Graph) -> Data:
+def _data(sources: Sequence[str], graph: Graph, states: Iterable[str] = ()) -> Data:
     """Sources by input where they are named, or where there is one for each of several inputs."""
     inputs = graph.input_names
     named: dict[str, list[str]] = {}
@@ -260,7 +298,7 @@ def _data(sources: Sequence[str], graph: Graph) -> Data:
         else:
             plain.append(source)
     check_input_names(named, inputs)
-    others = [name for name in inputs if name not in named and name not in graph.cache_names]
+    others = [name for name in inputs if name not in {*named, *graph.cache_names, *states}]
     if len(others) == 1 and plain:
         named[others[0]] = plain
     elif len(others) == len(plain):

@@ -15,7 +15,7 @@ from .metrics import energy
 
 
 class Part(NamedTuple):
-    """A blob that is scored on its own scale. The shares of a model's parts add up to 1."""
+    """A blob that is scored on its own scale. The shares of a model's results add up to 1."""
 
     blob: str
     share: float

@@ -10,6 +10,7 @@ from ..calibration.collect import blob_shapes, collect
 from ..calibration.methods import OBSERVING_METHODS
 from ..calibration.tokens import observe_tokens
 from ..data.samples import Samples
+from ..data.streams import without_states
 from ..fitting.draft import Problem
 from ..parallel.mapping import Progress
 from ..plan.decisions import calibrated_layers
@@ -33,7 +34,8 @@ def measure(
         else {}
     )
     known = {blob for blob, x in shapes.items() if not original or sizes.get(blob) == math.prod(x)}
-    scorer = Scorer(find_parts(graph, dict.fromkeys([*graph.result_names, *kept]), shapes, known))
+    results = without_states(dict.fromkeys([*graph.result_names, *kept]), samples.carry)
+    scorer = Scorer(find_parts(graph, results, shapes, known))
     layers = [layer for layer in calibrated_layers(graph) if layer.inputs[0] in shapes]
     windows = method in OBSERVING_METHODS
     statistics = collect(

@@ -101,6 +101,8 @@ class Search:
 
     @property
     def _most_growth(self) -> float:
+        if self.problem.samples.carry.keys() - self.problem.graph.cache_names:
+            return settings.MOST_GROWTH_OF_STREAMS
         return settings.MOST_GROWTH[self.problem.target.name]
 
     def _trace_curve(self) -> tuple[list[Point], Point]:

@@ -14,6 +14,7 @@ from ...runtime.threads import thread_count
 from ..analysis.costs import int8_share
 from ..analysis.errors import finite
 from ..data.samples import Data, Preprocess, Samples, open_samples
+from ..data.streams import Carry
 from ..parallel.cluster import workers
 from ..parallel.mapping import Progress, Sample, map_merge, map_samples
 from ..record import saved_preprocessing
@@ -53,6 +54,7 @@ def compare(
     decoder: Any = None,
     anchors: Sequence[float] | None = None,
     confidence: float = CONFIDENCE,
+    carry: Carry | None = None,
     layers: bool = False,
     engine: str = "ncnnq",
     fail_under: Mapping[str, float] | None = None,
@@ -66,7 +68,8 @@ def compare(
 
     Without `labels`, the float model is the reference. With `layers`, each int8 layer is measured
     too. `preprocessing` defaults to what `quantize` saved beside the int8 model. `titles` names
-    the two models in the result, in place of their paths.
+    the two models in the result, in place of their paths. With `carry`, each model streams with
+    its own states.
     """
     engine, threads = choose("the engine", engine, ENGINES), thread_count(threads)
     options = TaskOptions(task, names, decoder, anchors, confidence)
@@ -75,8 +78,18 @@ def compare(
     if preprocessing is None:
         preprocessing = saved_for(pair, quantized)
     samples = open_samples(
-        data, pair.float_graph, preprocessing, skip_bad=skip_bad, threads=threads, split="val"
+        data,
+        pair.float_graph,
+        preprocessing,
+        skip_bad=skip_bad,
+        threads=threads,
+        split="val",
+        carry=carry,
     )
+    pair = pair.streaming(samples.carry)
+    if samples.carry:
+        # Each step waits for the one before it.
+        threads, scheduler = 1, None
     # Stock ncnn crashes on a wrong shape, so some samples go through this runtime anyway.
     trial = Runner(pair, "ncnnq")
     order = by_detail(samples)
@@ -89,7 +102,9 @@ def compare(
     # The wheel holds the GIL, so it spreads each sample over the threads itself.
     alone = engine == "ncnn" and not scheduler
     runner = trial if engine == "ncnnq" else Runner(pair, engine, threads if alone else 1)
-    job = ScoringJob(runner, chosen, observer)
+    job = ScoringJob(
+        runner, chosen, observer, frozenset(filter(samples.follows, range(len(samples))))
+    )
     with workers(scheduler, 1 if alone else threads) as (executor, count):
         totals = map_merge(
             job.score_chunk, Totals.merge, samples, count, progress, "comparing", executor=executor
@@ -126,7 +141,7 @@ def compare(
         outputs=totals.outputs(pair.measured),
         worst=[example for _, example in totals.worst],
         analysis=analysis,
-        draw=partial(_draw, runner, chosen, samples),
+        draw=partial(_draw, trial if samples.carry else runner, chosen, samples),
         limits=dict(fail_under or {}),
     )
 

@@ -14,6 +14,7 @@ from ...runtime.layer import Array
 from ...runtime.net import Net
 from ..analysis.errors import finite, measure_errors
 from ..analysis.metrics import cosine, decibels
+from ..data.streams import StreamRunner
 from ..parallel.mapping import Sample
 from ..reports.findings import Example, OutputError
 from ..tasks.metrics import Counts
@@ -38,31 +39,38 @@ class Runner:
     def __post_init__(self) -> None:
         kind = StockNet if self.engine == "ncnn" else Net
         self.nets = [kind(x, self.threads) for x in (self.pair.float_graph, self.pair.int8_graph)]
+        carry, names = self.pair.carry, self.pair.int8_names
+        theirs = {names[state]: names[blob] for state, blob in carry.items()}
+        self.streams = list(map(StreamRunner, self.nets, (carry, theirs)))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Runner, (self.pair, self.engine, self.threads)
 
-    def run_float(self, inputs: Mapping[str, Array]) -> Outputs:
-        results = _run(self.nets[0], inputs, self.pair.fetched)
+    def run_float(self, inputs: Mapping[str, Array], follows: bool = False) -> Outputs:
+        results = _run(self.streams[0], inputs, self.pair.fetched, follows)
         # Channels stay last in memory, which spares a transpose and suits the decoders.
         return {name: blob.copy(order="K") for name, blob in results.items()}
 
     def float_outputs(self, inputs: Mapping[str, Array]) -> Outputs:
-        results = _run(self.nets[0], inputs, self.pair.fetched)
+        results = _run(self.streams[0], inputs, self.pair.fetched)
         return {name: finite(results[name]) for name in self.pair.outputs}
 
-    def run_int8(self, inputs: Mapping[str, Array]) -> Outputs:
+    def run_int8(self, inputs: Mapping[str, Array], follows: bool = False) -> Outputs:
         """The results under the float model's names, valid until this thread runs a model again."""
         names = {name: self.pair.int8_names[name] for name in self.pair.fetched}
         try:
-            results = _run(self.nets[1], self.pair.int8_inputs(inputs), names.values())
+            results = _run(self.streams[1], self.pair.int8_inputs(inputs), names.values(), follows)
         except ModelError as error:
             raise ModelError(f"in the int8 model, {error}") from None
         return {name: results[theirs] for name, theirs in names.items()}
 
 
-def _run(net: Net | StockNet, inputs: Mapping[str, Array], outputs: Iterable[str]) -> Outputs:
-    return net.run(inputs, outputs) if isinstance(net, StockNet) else net.peek(inputs, outputs)
+def _run(
+    runner: StreamRunner, inputs: Mapping[str, Array], outputs: Iterable[str], follows: bool = False
+) -> Outputs:
+    if isinstance(runner.net, Net) and not runner.carry:
+        return runner.net.peek(inputs, outputs)
+    return runner.run(inputs, outputs, follows)
 
 
 @dataclass
@@ -102,16 +110,18 @@ class ScoringJob:
     runner: Runner
     task: Task
     observer: InputObserver
+    # The positions of the samples that go on from the one before.
+    following: frozenset[int] = frozenset()
 
     def score_chunk(self, chunk: Iterator[Sample]) -> Totals:
         return reduce(Totals.merge, map(self.score, chunk))
 
     def score(self, sample: Sample) -> Totals:
-        pair = self.runner.pair
+        pair, follows = self.runner.pair, sample.position in self.following
         start = time.perf_counter()
-        expected = self.runner.run_float(sample.inputs)
+        expected = self.runner.run_float(sample.inputs, follows)
         middle = time.perf_counter()
-        actual = self.runner.run_int8(sample.inputs)
+        actual = self.runner.run_int8(sample.inputs, follows)
         seconds = (middle - start, time.perf_counter() - middle)
         errors = measure_errors(pair.float_graph, sample.inputs, expected, actual, pair.measured)
         score = self.task.observe(sample, expected, actual)

@@ -1,7 +1,7 @@
 """The two models, with their inputs and outputs paired up."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Self
 
@@ -10,6 +10,7 @@ from ...runtime.formats.load import model_files
 from ...runtime.graph import Graph
 from ...runtime.layer import Array
 from ...runtime.net import Model, Net, as_graph
+from ..data.streams import Carry, without_states
 from ..plan.decisions import with_unique_names
 
 
@@ -43,6 +44,7 @@ class Pair:
     # The blobs whose values are held against each other. In place of a list of detections, whose
     # rows do not line up, come the blobs that it is made from.
     measured: list[str]
+    carry: Carry = field(default_factory=dict)
 
     @classmethod
     def of(cls, original: LoadedModel, quantized: LoadedModel) -> Self:
@@ -63,6 +65,20 @@ class Pair:
         for name in outputs:
             measured |= _comparable(first, name, second, names[name])
         return cls(first, second, names | measured, outputs, list(measured))
+
+    def streaming(self, carry: Carry) -> Self:
+        """The pair as it is scored: an error in a state counts where it reaches a result."""
+        names = {blob: self.int8_names.get(blob, blob) for blob in carry.values()}
+        if lost := [blob for blob in names.values() if not self.int8_graph.has_blob(blob)]:
+            raise ModelError(f"the int8 model has no blob {lost[0]} to carry")
+        outputs, measured = (without_states(x, carry) for x in (self.outputs, self.measured))
+        return replace(
+            self,
+            int8_names=self.int8_names | names,
+            outputs=outputs,
+            measured=measured,
+            carry=carry,
+        )
 
     @property
     def fetched(self) -> list[str]:

@@ -1,6 +1,7 @@
 """Frames that are spread over a video or an animated image."""
 
 from collections.abc import Iterator
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -30,18 +31,21 @@ def is_animated(path: Path) -> bool:
         return getattr(image, "is_animated", False)
 
 
-def read_frames(path: Path, count: int, *, alpha: bool = False) -> Iterator[ClipFrame]:
-    """At most `count` upright RGB frames, from the start of the clip to its end."""
+def read_frames(
+    path: Path, count: int, *, alpha: bool = False, consecutive: bool = False
+) -> Iterator[ClipFrame]:
+    """At most `count` upright RGB frames, spread over the clip, or `consecutive` from its start."""
     if path.suffix.lower() in VIDEO_SUFFIXES:
-        yield from _video_frames(path, count)
+        yield from _video_frames(path, count, consecutive)
         return
     with open_image(path) as image:
-        for number in spread(getattr(image, "n_frames", 1), count):
+        total = getattr(image, "n_frames", 1)
+        for number in spread(min(total, count) if consecutive else total, count):
             image.seek(number)
             yield ClipFrame(number, upright_pixels(image, alpha=alpha))
 
 
-def _video_frames(path: Path, count: int) -> Iterator[ClipFrame]:
+def _video_frames(path: Path, count: int, consecutive: bool) -> Iterator[ClipFrame]:
     av = import_extra("av", "video", f"{path}: reading a video")
     try:
         # As a file object, so that a name with a colon is not taken for a URL.
@@ -54,11 +58,13 @@ def _video_frames(path: Path, count: int) -> Iterator[ClipFrame]:
                 raise UnreadableError(f"{path}: its frames are over {MAX_PIXELS:,} pixels")
             stream.thread_type = "AUTO"
             numbers = list(range(len(is_key)))
-            if sum(is_key) >= min(count, _ENOUGH_KEY_FRAMES):
+            if consecutive:
+                numbers = numbers[:count]
+            elif sum(is_key) >= min(count, _ENOUGH_KEY_FRAMES):
                 stream.codec_context.skip_frame = "NONKEY"
                 numbers = np.flatnonzero(is_key).tolist()
             wanted, found = set(spread(len(numbers), count)), 0
-            for position, frame in enumerate(container.decode(stream)):
+            for position, frame in enumerate(islice(container.decode(stream), len(numbers))):
                 if position in wanted:
                     found += 1
                     # Phones store an upright video on its side, and say how to turn it.

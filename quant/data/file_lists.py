@@ -28,6 +28,16 @@ def find_files(source: StrPath, split: str = "train") -> list[Path]:
     return _files_at(path)
 
 
+def by_number(files: list[Path]) -> list[Path]:
+    """Sorted so that frame9 comes before frame10, and each folder's files stay together."""
+
+    def padded(path: Path) -> list[str]:
+        parts = path.parent.as_posix(), path.name
+        return [re.sub(r"\d+", lambda number: number[0].zfill(20), part) for part in parts]
+
+    return sorted(files, key=padded)
+
+
 def _files_at(path: Path) -> list[Path]:
     if path.is_dir():
         return _folder_files(path)

@@ -11,13 +11,14 @@ import numpy as np
 from PIL import Image
 
 from ...runtime.errors import DataError
+from ...runtime.files import StrPath
 from ...runtime.graph import Graph
 from ...runtime.images import UnreadableError
 from ...runtime.layer import Array
 from ...runtime.preprocess import check_size
 from . import items
 from .clips import CLIP_SUFFIXES, VIDEO_SUFFIXES, is_animated, read_frames
-from .file_lists import ARRAY_SUFFIXES, find_files
+from .file_lists import ARRAY_SUFFIXES, by_number, find_files
 from .input_settings import Preprocess, check_input_names, input_specs
 from .sources import (
     ArrayFile,
@@ -41,19 +42,29 @@ from .subset import spread
 Data = Any
 
 ZEROS = "zeros"
+_STATES = "A state needs none, but --carry STATE=OUTPUT."
 # The clips of one source share this many frames, but each gives a few at least.
 _CLIP_FRAMES, _FEWEST_FRAMES = 200, 4
 
 
 class Opener:
     def __init__(
-        self, graph: Graph, preprocessing: Preprocess, split: str, most: int | None
+        self,
+        graph: Graph,
+        preprocessing: Preprocess,
+        split: str,
+        most: int | None,
+        states: Sequence[str] = (),
     ) -> None:
         if not graph.input_names:
             raise DataError("the model has no Input layer to feed")
         self.specs = input_specs(graph, preprocessing)
-        # A KV cache may go without data: it then starts empty.
-        self.optional = graph.cache_names
+        # These may go without data: a KV cache then starts empty, and another state as zeros.
+        self.optional, self.is_streaming = (
+            list(dict.fromkeys([*graph.cache_names, *states])),
+            bool(states),
+        )
+        self.zeroed = [name for name in states if name not in graph.cache_names]
         self.required = [name for name in graph.input_names if name not in self.optional]
         self.function = preprocessing if callable(preprocessing) else None
         self.split, self.most = split, most
@@ -61,6 +72,12 @@ class Opener:
         self.notes: list[str] = []
 
     def rows(self, data: Data) -> list[Row]:
+        rows = self._given_rows(data)
+        for name in self.zeroed:
+            rows = [x if name in x else x | {name: Zeros.of(self.specs[name])} for x in rows]
+        return rows
+
+    def _given_rows(self, data: Data) -> list[Row]:
         if not isinstance(data, Mapping):
             return list(self._expand(data, self.required, self._thinned(data)))
         self._check_complete(data, self.required, "the data")
@@ -94,7 +111,7 @@ class Opener:
     ) -> Iterator[Row]:
         """The rows that one source gives for `inputs`."""
         if isinstance(source, str | os.PathLike):
-            source = find_files(source, self.split) if self.function else [source]
+            source = self._files(source) if self.function else [source]
         elif isinstance(source, Image.Image) or self._is_one_item(source, inputs):
             source = [source]
         # What a generator makes would pile up in memory.
@@ -107,9 +124,13 @@ class Opener:
                 item = self.function(item)
             item = items.without_label(item, inputs)
             if isinstance(item, str | os.PathLike):
-                yield from self._listed_rows(find_files(item, self.split), inputs)
+                yield from self._listed_rows(self._files(item), inputs)
             else:
                 yield from self._item_rows(item, inputs, name, transient, path)
+
+    def _files(self, source: StrPath) -> list[Path]:
+        files = find_files(source, self.split)
+        return by_number(files) if self.is_streaming and Path(source).is_dir() else files
 
     def _is_one_item(self, source: Data, inputs: list[str]) -> bool:
         """Whether the data is an array of one sample, rather than a sequence of them."""
@@ -167,6 +188,7 @@ class Opener:
     def _listed_rows(self, files: list[Path], inputs: list[str]) -> Iterator[Row]:
         clip_count = sum(file.suffix.lower() in CLIP_SUFFIXES for file in files)
         frames = max(_CLIP_FRAMES // max(clip_count, 1), _FEWEST_FRAMES)
+        frames = _CLIP_FRAMES if self.is_streaming else frames
         for path in files:
             suffix = path.suffix.lower()
             try:
@@ -189,7 +211,7 @@ class Opener:
         alpha = self.specs[key].image_preprocessing.channels == 4
         return [
             {key: self._frame(key, f"{path}[{frame.number}]", frame.pixels, path)}
-            for frame in read_frames(path, count, alpha=alpha)
+            for frame in read_frames(path, count, alpha=alpha, consecutive=self.is_streaming)
         ]
 
     def _array_file_rows(self, path: Path, inputs: list[str]) -> list[Row]:
@@ -253,7 +275,7 @@ class Opener:
         if len(inputs) > 1:
             raise DataError(
                 f"{name} feeds one input, but the model has {len(inputs)} "
-                f"({', '.join(inputs)}): give data for each by name"
+                f"({', '.join(inputs)}): give data for each by name. {_STATES}"
             )
         return inputs[0]
 
@@ -261,7 +283,7 @@ class Opener:
         if missing := [key for key in inputs if key not in given]:
             # A mistyped name is the likelier fault.
             check_input_names(given, list(self.specs))
-            raise DataError(f"{name} has nothing for the input {', '.join(missing)}")
+            raise DataError(f"{name} has nothing for the input {', '.join(missing)}. {_STATES}")
 
 
 def _row_names(name: str, count: int) -> list[str]:

@@ -14,6 +14,7 @@ from ...runtime.threads import ordered_map
 from .input_settings import Preprocess
 from .opener import ZEROS, Data, Opener
 from .sources import Broken, Picture, Row
+from .streams import Carry, State, complete_carry, state_of, with_states
 from .subset import varied_subset
 
 __all__ = ["Data", "Preprocess", "Samples", "open_samples"]
@@ -32,6 +33,8 @@ class Samples:
     notes: Sequence[str] = ()
     # By input, where the settings for its pictures came from.
     origins: Mapping[str, str] = field(default_factory=dict)
+    # Of a streaming model. Each sample then has the states that the model gave it.
+    carry: Carry = field(default_factory=dict)
     # The set that this one is a part of.
     _whole: "Samples | None" = field(default=None)
 
@@ -51,10 +54,10 @@ class Samples:
         return (self[index] for index in range(len(self)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Samples, (self.rows, self.skipped)
+        return Samples, (self.rows, self.skipped, (), {}, self.carry)
 
     def name(self, index: int) -> str:
-        names = (source.name for source in self.rows[index].values())
+        names = (x.name for x in self.rows[index].values() if not isinstance(x, State))
         return " + ".join(dict.fromkeys(name for name in names if name != ZEROS)) or ZEROS
 
     @property
@@ -79,11 +82,20 @@ class Samples:
             if isinstance(source, Picture)
         }
 
+    def follows(self, index: int) -> bool:
+        """Whether this sample is the next step of the one before it."""
+        if not index or not (state := state_of(self.rows[index])):
+            return False
+        before = state_of(self.rows[index - 1])
+        return before is not None and (before.stream, before.step + 1) == (state.stream, state.step)
+
     def subset(self, indices: Iterable[int]) -> "Samples":
         return replace(self, rows=[self.rows[n] for n in indices], _whole=self._whole or self)
 
     def canonical(self) -> "Samples":
         """Sorted by file, so that a list's order does not matter. Arrays keep their order."""
+        if self.carry:
+            return self
 
         def files(index: int) -> list[tuple[str, ...]]:
             sources = self.rows[index].values()
@@ -146,14 +158,16 @@ def open_samples(
     threads: int | None = None,
     split: str = "train",
     most: int | None = None,
+    carry: Carry | None = None,
 ) -> Samples:
     """The samples that `data` holds for the inputs of `graph`, in the order given.
 
     `split` is the part of a YOLO data.yaml to read. Of more than `most`, a varied subset is taken.
+    With `carry`, the samples are the steps of streams, and all are kept.
     """
-    samples = data
+    samples, carry = data, complete_carry(graph, carry) if carry else {}
     if not isinstance(samples, Samples):
-        opener = Opener(graph, preprocessing, split, most)
+        opener = Opener(graph, preprocessing, split, None if carry else most, list(carry))
         origins = {name: spec.origin for name, spec in opener.specs.items()}
         samples = Samples(opener.rows(data), notes=opener.notes, origins=origins)
     if not samples:
@@ -161,6 +175,9 @@ def open_samples(
     broken = any(isinstance(source, Broken) for row in samples.rows for source in row.values())
     if broken and not skip_bad:
         samples.check_readable(threads)
-    if most:
+    if most and not (carry or samples.carry):
         samples = samples.varied(most, threads)
-    return samples.readable(threads) if skip_bad else samples
+    samples = samples.readable(threads) if skip_bad else samples
+    if carry:
+        return replace(samples, rows=with_states(samples.rows, graph, carry), carry=carry)
+    return samples

@@ -1,5 +1,6 @@
 """Choosing some of the samples."""
 
+import itertools
 from dataclasses import dataclass
 
 from ...runtime.images import UnreadableError
@@ -7,19 +8,43 @@ from ...runtime.layer import Array, Shape
 from ...runtime.threads import ordered_map
 from .jitter import narrowness, with_jitter
 from .samples import Samples
-from .subset import spread
+from .streams import State
+from .subset import MOST_SAMPLES, spread
 
 _MOST_HELD_BACK = 64
+_MOST_STEPS_HELD_BACK, _MOST_STRETCHES = 256, 4
 _FEW = 12
 _FEWEST_COPIES, _MOST_COPIES = 40, 100
 
 
 def hold_back(samples: Samples) -> tuple[Samples, Samples]:
     """The samples to fit on, and those to check on. A single sample has to serve for both."""
+    if samples.carry:
+        return _hold_back_stretches(samples)
     fewest = 3 if len(samples) >= 8 else 1
     held = spread(len(samples), min(max(len(samples) // 6, fewest), _MOST_HELD_BACK))
     fitted = sorted(set(range(len(samples))) - set(held)) or held
     return samples.subset(fitted), samples.subset(held)
+
+
+def _hold_back_stretches(samples: Samples) -> tuple[Samples, Samples]:
+    """Errors build up from step to step, so the check needs long runs of consecutive samples."""
+    starts = [index for index in range(len(samples)) if not samples.follows(index)]
+    streams = [range(*ends) for ends in itertools.pairwise([*starts, len(samples)])]
+    budget = min(max(len(samples) // 5, 1), _MOST_STEPS_HELD_BACK)
+    count = min(max(len(streams) // 5, 1), _MOST_STRETCHES)
+    # Stock ncnn takes only a KV cache that it has filled itself.
+    from_start = any(isinstance(x, State) and x.is_cache for x in samples.rows[0].values())
+    held: list[int] = []
+    long_enough = [x for x in streams if len(x) * len(streams) * 2 >= len(samples)]
+    for stream in (long_enough[n] for n in spread(len(long_enough), count)):
+        length = min(budget // count or 1, len(stream))
+        start = 0 if from_start else (len(stream) - length) // 2
+        held += stream[start : start + length]
+    fitted = sorted(set(range(len(samples))) - set(held)) or held
+    return samples.subset(fitted[n] for n in spread(len(fitted), MOST_SAMPLES)), samples.subset(
+        held
+    )
 
 
 @dataclass(frozen=True)
@@ -55,7 +80,7 @@ def split_samples(samples: Samples, holds_back: bool, threads: int | None = None
     count, flaw = len(fitted), narrowness(few, samples.preprocessing)
     if len(samples) == 1:
         notes.append("The one sample served for fitting and for checking, so the check flatters.")
-    if flaw and holds_back:
+    if flaw and holds_back and not samples.carry:
         fitted = with_jitter(fitted, min(max(count, _FEWEST_COPIES), _MOST_COPIES), seed=0)
         checked = with_jitter(held_back, max(len(held_back), 4), seed=1)
         notes.append(

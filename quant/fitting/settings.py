@@ -53,6 +53,8 @@ SHARED_DAMPING = 0.25
 
 # How much larger than with every layer in int8 the .bin may be. On a PC, bytes matter less.
 MOST_GROWTH = {"arm": 0.2, "vulkan": 0.2, "x86": 0.35}
+# A recurrent model is small, as it has to keep up with its input, so its bytes matter least.
+MOST_GROWTH_OF_STREAMS = 1.0
 # Within that, 10% more bytes must save 1% of the float model's time.
 SIZE_PRICE = 0.1
 # The dB that it must bring to spend the float model's whole time.

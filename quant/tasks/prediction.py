@@ -1,6 +1,7 @@
 """Running one model on some samples, and saying what it found."""
 
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,16 +30,17 @@ def predict(
     options: TaskOptions,
     count: int | None,
     threads: int | None = None,
+    names: list[str] | None = None,
 ) -> Iterator[Prediction]:
-    """Each sample's outputs, with up to `count` classes or boxes, or else a summary."""
+    """Each sample's outputs, or those of `names`, with up to `count` results or a summary."""
     threads = thread_count(threads)
     net = Net(graph, min(threads, MAX_THREADS) if len(samples) == 1 else 1)
-    probes = run_probes(samples, by_detail(samples), net.run)
+    probes = run_probes(samples, by_detail(samples), partial(net.run, outputs=names))
     task = choose_task(TaskContext(graph, samples, probes, options))
     known = {probe.position: probe.outputs for probe in probes}
 
     def run(sample: Sample) -> Prediction:
-        outputs = known.get(sample.position) or net.run(sample.inputs)
+        outputs = known.get(sample.position) or net.run(sample.inputs, names)
         return Prediction(sample.name, outputs, task.describe(sample, outputs, count))
 
     return map_samples(run, samples, threads)

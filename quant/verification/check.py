@@ -15,6 +15,7 @@ from ..analysis.errors import measure_errors
 from ..analysis.metrics import decibels
 from ..analysis.scoring import Scorer
 from ..data.samples import Samples
+from ..data.streams import StreamRunner
 from ..parallel.mapping import Progress, Sample, map_samples
 
 
@@ -41,8 +42,9 @@ class Checker:
         return self.scores({"": model}, samples)[""]
 
     def scores(self, models: Mapping[str, Graph | StockNet], samples: Samples) -> dict[str, Score]:
-        """A Graph runs in ncnnq's runtime."""
+        """A Graph runs in ncnnq's runtime. Each model carries its own states."""
         nets = [x if isinstance(x, StockNet) else Net(x, threads=1) for x in models.values()]
+        runners = [StreamRunner(net, samples.carry) for net in nets]
         blobs, scorer, parts = self._blobs, self.scorer, len(self.scorer.blobs)
 
         def energies(sample: Sample) -> Array:
@@ -50,15 +52,16 @@ class Checker:
             exact = self._reference.run(sample.inputs, blobs)
             expected = scorer.prepare(exact)
             sums = np.zeros((len(nets), 4, len(blobs)))
-            for rows, net in zip(sums, nets, strict=True):
-                actual = net.run(sample.inputs, blobs)
+            for rows, runner in zip(sums, runners, strict=True):
+                actual = runner.run(sample.inputs, blobs, samples.follows(sample.position))
                 errors = measure_errors(self.original, sample.inputs, exact, actual, blobs)
                 rows[:2] = errors.energies[:, ::2].T
                 rows[2:, :parts] = scorer.signal(expected), scorer.noise(expected, actual)
                 rows[1::2] += math.inf if errors.non_finite else 0
             return sums
 
-        found = map_samples(energies, samples, self.threads, self.progress, "checking")
+        threads = 1 if samples.carry else self.threads
+        found = map_samples(energies, samples, threads, self.progress, "checking")
         scores = {}
         for name, rows in zip(models, np.sum(list(found), axis=0), strict=True):
             signal, noise, part_signal, part_noise = rows

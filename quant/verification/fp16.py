@@ -14,7 +14,8 @@ from ...runtime.shapes import id_blobs
 from ..data.samples import Samples
 from .check import Checker
 
-_SAMPLES = 4
+# In a stream, errors take some steps to build up.
+_SAMPLES, _STEPS = 4, 16
 # fp16 flips some roundings, which can move the score of a few samples by a few dB. A greater
 # loss, to a score that is no longer good, means overflow or underflow.
 _RUIN_DB, _GOOD_DB = 6.0, 25.0
@@ -29,7 +30,7 @@ class Guarded(NamedTuple):
 
 def guard_fp16(graph: Graph, checker: Checker, samples: Samples) -> Guarded:
     """The model, with fp16 off for as few of its first layers as it takes."""
-    few = samples[:_SAMPLES]
+    few = samples[: _STEPS if samples.carry else _SAMPLES]
     scores = checker.scores({"fp32": graph, "fp16": as_on_phones(graph)}, few)
     fp32_db, fp16_db = scores["fp32"].overall_db, scores["fp16"].overall_db
     enough = min(fp32_db - _RUIN_DB, _GOOD_DB)

@@ -36,6 +36,8 @@ class Server:
         self.net = ncnn.Net()
         # The wheel does not own the layers that Python makes for it.
         self.custom_layers: list[Any] = []
+        # They stay Mats, since a KV cache has a layout of ncnn's own.
+        self.states: dict[str, Any] = {}
 
     def ask(self, *message: object) -> Any:
         pickle.dump(message, self.replies)
@@ -59,9 +61,15 @@ class Server:
 
         self.net.register_custom_layer(type_name, create, lambda _: None)
 
-    def run(self, inputs: dict[str, Packed], outputs: list[str], wanted: bool) -> tuple[Any, ...]:
-        mats = {name: to_mat(array) for name, array in inputs.items()}
-        started, results = time.perf_counter(), []
+    def run(
+        self,
+        inputs: dict[str, Packed],
+        outputs: list[str],
+        wanted: list[str],
+        carry: dict[str, str],
+    ) -> tuple[Any, ...]:
+        mats = self.states | {name: to_mat(array) for name, array in inputs.items()}
+        started, results = time.perf_counter(), {}
         extractor = self.net.create_extractor()
         for name, mat in mats.items():
             extractor.input(name, mat)
@@ -69,9 +77,10 @@ class Server:
             status, mat = extractor.extract(name)
             if status:
                 return "failed", f"cannot compute {name}"
-            results.append(mat)
+            results[name] = mat
         seconds = time.perf_counter() - started
-        return "done", list(map(from_mat, results if wanted else [])), seconds
+        self.states = {name: results[blob] for name, blob in carry.items()}
+        return "done", [from_mat(results[name]) for name in wanted], seconds
 
     def serve(self) -> None:
         options, custom_types = self.ask("started")

@@ -74,20 +74,32 @@ class StockNet:
         self._idle.put(self._start())
 
     def run(
-        self, inputs: Mapping[str, Array], outputs: Iterable[str] | None = None
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Iterable[str] | None = None,
+        carry: Mapping[str, str] | None = None,
     ) -> dict[str, Array]:
+        """`carry` maps inputs to the blobs that they take in the next run, unless it feeds them.
+
+        That holds for a net which only one thread has used.
+        """
         names = list(self.output_names if outputs is None else outputs)
-        # ncnn frees inner blobs on its way, so they are fetched in running order.
-        ordered = sorted(names, key=lambda name: self._order.get(name, 0))
-        arrays, _ = self._request(inputs, ordered, wanted=True)
-        found = dict(zip(ordered, map(_unpack, arrays), strict=True))
-        return {name: found[name] for name in names}
+        arrays, _ = self._request(inputs, names, names, dict(carry or {}))
+        return dict(zip(names, map(_unpack, arrays), strict=True))
 
     def time(self, inputs: Mapping[str, Array]) -> float:
         """The seconds of one run, as ncnn's own process measures them."""
-        return self._request(inputs, self.output_names, wanted=False)[1]
+        return self._request(inputs, self.output_names, [], {})[1]
 
-    def _request(self, inputs: Mapping[str, Array], outputs: list[str], wanted: bool) -> Any:
+    def _request(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: list[str],
+        wanted: list[str],
+        carry: dict[str, str],
+    ) -> Any:
+        # ncnn frees inner blobs on its way, so they are fetched in running order.
+        outputs = sorted({*outputs, *carry.values()}, key=lambda name: self._order.get(name, 0))
         arrays = {
             name: _pack(np.asarray(x, np.int32 if name in self._ids else np.float32))
             for name, x in inputs.items()
@@ -96,7 +108,7 @@ class StockNet:
             child = self._idle.get_nowait()
         except queue.Empty:
             child = self._start()
-        reply = self._exchange(child, (arrays, outputs, wanted))
+        reply = self._exchange(child, (arrays, outputs, wanted, carry))
         while reply[0] == "compute":
             (result,) = run_layer(self._custom[reply[1]], [_unpack(reply[2])])
             reply = self._exchange(child, _pack(result))

@@ -93,6 +93,11 @@ CASES = [
         [layer("Pooling", kernel_w=4, kernel_h=5, stride_w=4, pad_mode=2)],
     ),
     Case(
+        "between an input and an int8 layer",
+        [layer("Scale", output="s", scale_data_size=16), int8(dense(source="s"))],
+        [layer("Scale", output="s", scale_data_size=16), dense(source="s")],
+    ),
+    Case(
         "Scale with stored factors",
         [layer("Scale", scale_data_size=16, bias_term=1)],
         [layer("Scale", "other", scale_data_size=12)],
