@@ -58,6 +58,8 @@ class _Product:
         # Each matrix counts relative to its own outputs.
         weights = [item.weight(x) / (item.outputs(x).std() + _TINY) for item, x in readers]
         self.weight = _some(np.concatenate(weights))
+        # Attention's first three projections give all tokens one scale.
+        self.share_scale = any(x in ("q_weight", "k_weight", "v_weight") for _, x in readers)
 
     def best(self, shifts: bool, worth: float = 1) -> tuple[Array, Array]:
         """The gains and the means. Each is left out unless it divides the noise by `worth`."""
@@ -66,13 +68,14 @@ class _Product:
             return ones, zeros
         options = []
         for mean in (zeros, _in_fp16(self.mean)) if shifts else (zeros,):
-            gain = _in_fp16(smoothing_gains(self.rows - mean, self.weight))
+            gain = _in_fp16(smoothing_gains(self.rows - mean, self.weight, self.share_scale))
             options += [(ones, mean), (gain, mean)]
 
         def loss(option: tuple[Array, Array]) -> float:
             gain, mean = option
             layers = int(mean is not zeros) + int(gain is not ones)
-            return _noise((self.rows - mean) * gain, self.weight / gain) * worth**layers
+            noise = _noise((self.rows - mean) * gain, self.weight / gain, self.share_scale)
+            return noise * worth**layers
 
         return min(options, key=loss)
 
@@ -81,7 +84,7 @@ class _Product:
             item.map_input(matrix, gain, mean)
 
 
-def smoothing_gains(rows: Array, weight: Array) -> Array:
+def smoothing_gains(rows: Array, weight: Array, share_scale: bool = False) -> Array:
     """The gain of each column of `rows` that gives `rows @ weight.T` the least rounding noise.
 
     The noise of either side is the square of its rows' peaks times the other side's energy. That
@@ -91,6 +94,8 @@ def smoothing_gains(rows: Array, weight: Array) -> Array:
     # A feature that was nearly silent may wake up.
     quiet = np.median(x.max(axis=0)) * settings.QUIET_FEATURE
     x_powers, w_powers = _power(x) + quiet**_ORDER + _TINY, _power(w) + _TINY
+    if share_scale:
+        x_powers = x_powers.max(axis=0, keepdims=True)
     x_energy, w_energy = rows.var(axis=0) / np.abs(rows).max() ** 2, np.square(w).mean(axis=0)
     logs, limit = np.zeros(len(x_energy)), np.log(settings.MOST_SMOOTHED)
     for _ in range(_ROUNDS):
@@ -118,8 +123,9 @@ def _squared_peak(powers: Array, gain: Array) -> tuple[float, Array]:
     return float(parts.sum()), parts
 
 
-def _noise(rows: Array, weight: Array) -> float:
-    x_peak, w_peak = (np.mean(np.abs(x).max(axis=1) ** 2) for x in (rows, weight))
+def _noise(rows: Array, weight: Array, share_scale: bool) -> float:
+    x_peak = np.mean(np.abs(rows).max(axis=None if share_scale else 1) ** 2)
+    w_peak = np.mean(np.abs(weight).max(axis=1) ** 2)
     return float(x_peak * np.square(weight).mean() + w_peak * rows.var(axis=0).mean())
 
 
@@ -159,9 +165,11 @@ def _smooth_attention(item: TokenLayer) -> None:
     """The softmax ignores what all keys share, and hands on what all values share."""
     if not isinstance(item.layer, MultiHeadAttention) or item.layer.kv_cache:
         return
-    product = _Product([(item, "out_weight")])
-    gain, mean = product.best(shifts=True)
-    product.apply(gain, mean)
+    # Small shares round to zero. Their values then count as this mean, rather than as nothing.
+    mean = item.outputs("v_weight").mean(axis=0)
+    item.map_input("out_weight", np.ones_like(mean), mean)
+    gain, zeros = _Product([(item, "out_weight")]).best(shifts=False)
+    item.map_input("out_weight", gain, zeros)
     item.map_output("v_weight", gain, mean)
 
     queries, keys = item.outputs("q_weight"), item.outputs("k_weight")
