@@ -9,9 +9,11 @@ with the onnx2ncnn of ncnnq 0.1.0, whose float conversion is then timed too.
 
 import argparse
 import subprocess
+import time
 from pathlib import Path
 from typing import NamedTuple
 
+import ncnn
 import numpy as np
 
 from ncnnq.quant import quantize
@@ -42,6 +44,7 @@ CASES = {
     "whisper-onnx": Case("whisper_tiny_encoder.onnx", "whisper_encoder"),
     "whisper-pnnx": Case("whisper_encoder/encoder.pnnx.param", "whisper_encoder"),
     "whisper-ncnn": Case("whisper_encoder/encoder.ncnn.param", "whisper_encoder"),
+    "whisper-decoder": Case("whisper_decoder/decoder_kv.param", "whisper_decoder"),
     "piper": Case("piper/model.param", "piper"),
 }
 
@@ -52,9 +55,44 @@ def samples_of(case: Case, part: str, graph: Graph, args: argparse.Namespace) ->
     return open_samples(args.corpus / "images" / f"imagenet-{part}", graph, IMAGENET)
 
 
-def accuracy(graph: Graph, int8: Graph, samples: Samples) -> str:
+class Decoder:
+    """Whisper's decoder in stock ncnn, a token at a time. Its caches must stay ncnn's own Mats."""
+
+    def __init__(self, param: Path, caches: list[str]) -> None:
+        self.net, self.caches = ncnn.Net(), caches
+        self.net.opt.num_threads, self.net.opt.use_vulkan_compute = 1, False
+        self.net.load_param(str(param))
+        self.net.load_model(str(param.with_suffix(".bin")))
+
+    def run(self, inputs: dict[str, Array], outputs: list[str]) -> dict[str, Array]:
+        ids, positions = (inputs[name].astype(np.int32) for name in ("in0", "in1"))
+        feeds, rows = {"in2": ncnn.Mat(inputs["in2"]).clone()}, []
+        for step in range(len(ids)):
+            arrays = {"in0": ids[step : step + 1], "in1": positions[step : step + 1]}
+            arrays["in3"] = np.zeros((1, step + 1), np.float32)
+            feeds |= {name: ncnn.Mat(x).clone() for name, x in arrays.items()}
+            extractor = self.net.create_extractor()
+            for name, mat in feeds.items():
+                extractor.input(name, mat)
+            feeds |= {name: extractor.extract(f"out_{name}", 1)[1] for name in self.caches}
+            rows.append(np.array(extractor.extract(outputs[0])[1]))
+        return {outputs[0]: np.vstack(rows)}
+
+    def time(self, inputs: dict[str, Array]) -> float:
+        """For each token."""
+        started = time.perf_counter()
+        self.run(inputs, ["out0"])
+        return (time.perf_counter() - started) / len(inputs["in0"])
+
+
+def stock_net(param: Path) -> StockNet | Decoder:
+    graph = load_graph(param)
+    return Decoder(param, graph.cache_names) if graph.cache_names else StockNet(graph)
+
+
+def accuracy(graph: Graph, param: Path, samples: Samples) -> str:
     """Cosines are those of each token, or of the one vector."""
-    exact, stock, outputs = Net(graph, threads=1), StockNet(int8), graph.output_names[:1]
+    exact, stock, outputs = Net(graph, threads=1), stock_net(param), graph.result_names[:1]
     signal = noise = 0.0
     cosines, agreements = [], []
     for inputs in map(samples.__getitem__, range(len(samples))):
@@ -63,6 +101,7 @@ def accuracy(graph: Graph, int8: Graph, samples: Samples) -> str:
         lengths = np.linalg.norm(a, axis=-1) * np.linalg.norm(b, axis=-1)
         cosines.append(np.mean((a * b).sum(axis=-1) / lengths))
         agreements.append(np.mean(a.argmax(axis=-1) == b.argmax(axis=-1)))
+    int8 = load_graph(param)
     share = sum(weight_count(x) for x in int8 if x.is_int8) / sum(map(weight_count, int8))
     return (
         f"{10 * np.log10(signal / noise):.1f} dB, cosine {np.mean(cosines):.4f}, "
@@ -79,7 +118,7 @@ def old_conversion(tools: Path, model: Path, param: Path) -> Path | None:
 
 def times(files: dict[str, Path], inputs: dict[str, Array]) -> str:
     """The best of a few rounds, in each of which every file runs once."""
-    nets = {name: StockNet(load_graph(path)) for name, path in files.items()}
+    nets = {name: stock_net(path) for name, path in files.items()}
     rounds = [[net.time(inputs) for net in nets.values()] for _ in range(ROUNDS)]
     best = dict(zip(nets, np.min(rounds, axis=0), strict=True))
     return ", ".join(
@@ -96,7 +135,7 @@ def run(name: str, case: Case, args: argparse.Namespace) -> str:
     unseen = samples_of(case, "eval", graph, args)[: case.most_scored]
     if not args.time:
         size = param.with_suffix(".bin").stat().st_size
-        return f"{accuracy(graph, load_graph(param), unseen)}, {size / 1e6:.1f} MB"
+        return f"{accuracy(graph, param, unseen)}, {size / 1e6:.1f} MB"
     files = {"int8": param, "float": args.work / f"{name}.float.param"}
     if not files["float"].exists():
         shapes = {blob: x.shape for blob, x in unseen[0].items()}
