@@ -20,7 +20,7 @@ from .metrics import energy
 from .scoring import Scorer
 
 # All layers together cost about half this many float passes for each sample of the whole set.
-_TRIALS_PER_SAMPLE = 8
+_TRIALS_PER_SAMPLE = 4
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 32
 _MOST_SHAPES = 3
 _MOST_VALUES = 2**28

@@ -8,8 +8,8 @@ import numpy as np
 from ...runtime.layer import Array
 
 # The time, in float models, that a unit of noise at the outputs is worth: from none to any.
-_NOISE_PRICES = (0, *np.geomspace(0.01, 1e7, 73))
-_BISECTIONS = 40
+_NOISE_PRICES = (0, *np.geomspace(0.01, 1e7, 46))
+_BISECTIONS = 24
 
 
 class Option(NamedTuple):

@@ -30,6 +30,7 @@ class Pricer:
         self._context = Context(graph, problem.fixed_shapes, problem.release)
         self._layers = {layer.name: layer for layer in plannable_layers(graph)}
         self._known: dict[tuple[Candidate, bool, bool], float] = {}
+        self._bytes: dict[Candidate, int] = {}
         kept = {graph.origin(blob) for blob in (*problem.keep_blobs, *graph.output_names)}
         # By convolution, its readers if all of them are convolutions; and the other way round.
         self._readers: dict[str, list[str]] = {}
@@ -55,7 +56,9 @@ class Pricer:
         return self._other_bytes + sum(map(self.candidate_bytes, chosen))
 
     def candidate_bytes(self, candidate: Candidate) -> int:
-        return sum(map(stored_bytes, self._sketched(candidate, requantizes=False)))
+        if candidate not in self._bytes:
+            self._bytes[candidate] = sum(map(stored_bytes, self._sketched(candidate, False)))
+        return self._bytes[candidate]
 
     def alternatives(
         self, name: str, candidates: Sequence[Candidate], choice: dict[str, Candidate]

@@ -1,6 +1,5 @@
 """`auto`: rewrite the float model, try each layer's candidates, and take those that pay."""
 
-import math
 from collections.abc import Container, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -121,9 +120,11 @@ class Search:
         small = points(first.picks, self._most_growth)
         if self.problem.int8_share is not None:
             return small, min(small, key=lambda point: point.noise)
-        least = min(point.noise for point in small)
-        large = [point for point in points(first.picks, math.inf) if point.noise < least]
-        return sorted(small + large, key=lambda point: -point.noise), min(small, key=loss)
+        curve = list(small)
+        for growth in settings.RESCUE_GROWTHS:
+            least = min(point.noise for point in curve)
+            curve += [point for point in points(first.picks, growth) if point.noise < least]
+        return sorted(curve, key=lambda point: -point.noise), min(small, key=loss)
 
     def _choice(
         self, rows: Mapping[str, Sequence[Trial]], picks: Sequence[int]

@@ -27,6 +27,8 @@ from .tokens import Tokens
 MOST_SAMPLES_RUN_TWICE = 50
 # Beyond this many, samples only add to the histograms.
 _MOST_OBSERVED = 1024
+# Each thread has its own histograms, so a very deep model gets fewer threads.
+_MOST_COUNTERS = 2**26 - 2**23
 
 
 @dataclass
@@ -146,6 +148,8 @@ def collect(
     checked = [*results, *(x.outputs[0] for x in layers if x not in computed)]
     collector = _Collector(graph, list(layers), checked, set(observed))
     with workers(scheduler, threads) as (executor, count):
+        if not executor:
+            count = min(count, max(_MOST_COUNTERS // (len(collector.blobs) * BINS), 1))
         run: Callable[..., Any] = partial(
             map_merge, threads=count, progress=progress, chunk_size=None, executor=executor
         )

@@ -14,7 +14,7 @@ from ...runtime.layers.weighted import Quantizable
 
 # A covariance needs several windows for each of its columns, up to the width of a GPTQ block.
 _ROWS_PER_COLUMN, _WIDEST_COVARIANCE = 8, 640
-_FEWEST_ROWS, _FEWEST_VALUES, _MOST_VALUES = 512, 2**18, 2**23
+_FEWEST_ROWS, _FEWEST_VALUES, _MOST_VALUES = 512, 2**16, 2**23
 _MOST_VALUES_IN_ALL = 2**28
 
 

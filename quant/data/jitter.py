@@ -18,6 +18,7 @@ from .sources import LazyInput
 _LEAST_CONTRAST, _LEAST_COLOUR = 30, 4
 # The share of its pixels that one photograph has in other colours than the next is about 0.6.
 _LEAST_VARIETY = 0.35
+_MOST_PATCHES = 32
 
 
 def _pixels(x: Array, settings: Preprocessing) -> Array:
@@ -82,29 +83,33 @@ class Jittered:
     def load(self) -> Array:
         x, rng = self.source.load(), np.random.default_rng(self.seed)
         pixels = _pixels(x, self.settings)
-        result = _recoloured(_view(pixels[:3], rng), rng)
-        rows, columns = np.linspace(0, 1, x.shape[1])[:, None], np.linspace(0, 1, x.shape[2])
-        for size in 0.5 / np.sqrt(np.arange(1, rng.integers(1, 8))):
-            (y, z), (height, width) = rng.random(2), size * rng.uniform(0.3, 1, 2)
-            inside = ((rows - y) / height) ** 2 + ((columns - z) / width) ** 2 < 1
-            result = np.where(inside, _recoloured(_view(pixels[:3], rng), rng), result)
-        pixels[:3] = result.clip(0, 255)
+        picture, (_, height, width) = pixels[:3].copy(), x.shape
+        pixels[:3] = _recoloured(_view(picture, height, width, rng), rng)
+        # Ever smaller patches, as objects in a scene are.
+        for size in 0.7 / np.sqrt(np.arange(1, rng.integers(1, _MOST_PATCHES))):
+            down, across = np.ceil(size * rng.uniform(0.2, 1, 2) * (height, width)).astype(int)
+            top, left = rng.integers((height - down + 1, width - across + 1))
+            rows, columns = np.linspace(-1, 1, down)[:, None], np.linspace(-1, 1, across)
+            inside = rows**2 + columns**2 <= rng.choice((1, 2))
+            patch = _recoloured(_view(picture, down, across, rng), rng)
+            np.copyto(pixels[:3, top : top + down, left : left + across], patch, where=inside)
         mean, norm = self.settings.mean, self.settings.norm
         return (pixels - _per_channel(mean, 0, x)) * _per_channel(norm, 1, x)
 
 
-def _view(pixels: Array, rng: np.random.Generator) -> Array:
-    """Zoomed in or out, moved and maybe flipped. The picture is mirrored beyond its edges."""
-    zoom = 2 ** rng.uniform(-0.7, 1.3)
-    for axis in (1, 2):
-        size = pixels.shape[axis]
-        places = (np.arange(size) * zoom + rng.integers(2 * size)).astype(int) % (2 * size)
-        pixels = pixels.take(np.minimum(places, 2 * size - 1 - places), axis)
-    return pixels
+def _view(pixels: Array, height: int, width: int, rng: np.random.Generator) -> Array:
+    """Zoomed, turned and moved. The picture is mirrored beyond its edges."""
+    turn = 2 ** rng.uniform(-0.7, 1.3) * np.exp(1j * rng.choice((0, rng.uniform(0, 2 * np.pi))))
+    places = (np.arange(width) + 1j * np.arange(height)[:, None]) * turn
+    indices = []
+    for along, size in zip((places.imag, places.real), pixels.shape[1:], strict=True):
+        index = (along + rng.integers(2 * size)).astype(int) % (2 * size)
+        indices.append(np.minimum(index, 2 * size - 1 - index))
+    return pixels[:, indices[0], indices[1]]
 
 
 def _recoloured(pixels: Array, rng: np.random.Generator) -> Array:
     detail = (pixels - pixels.mean(axis=(1, 2), keepdims=True)) / (pixels.std() + 1)
     tint = rng.normal(size=(2, len(pixels), 1, 1)) * rng.uniform(0, 1)
     contrast = rng.uniform(35, 90) * (1 + 0.3 * tint[0])
-    return (detail * contrast + rng.uniform(70, 180) + 50 * tint[1]).astype(np.float32)
+    return (detail * contrast + rng.uniform(50, 200) + 50 * tint[1]).clip(0, 255)

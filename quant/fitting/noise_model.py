@@ -92,12 +92,13 @@ class NoiseModel:
     def reaches(self) -> tuple[Array, Array]:
         """The range worth covering in each channel, above and below zero."""
         above, below = (tail.reach(self.pixels) for tail in self.tails)
-        # A channel that was nearly silent may wake up.
         extent = np.maximum(above, below)
-        active = extent[extent > 1e-30]
-        return np.maximum(
-            above, np.median(active) * settings.QUIET_RANGE if active.size else 1
-        ), below
+        if not (active := extent > 1e-30).any():
+            return np.ones_like(above), below
+        # A quiet channel may wake up, unless large weights show that it is small by nature.
+        usual, weight = np.median(extent[active]), np.sqrt(self.importance) + 1e-30
+        natural = np.median((extent * weight)[active]) / weight
+        return np.maximum(above, natural.clip(usual * settings.QUIET_RANGE, usual)), below
 
     def peak(self, gain: Array) -> float:
         return max(float((tail.peak * gain).max()) for tail in self.tails)

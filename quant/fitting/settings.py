@@ -8,7 +8,7 @@ import numpy as np
 MAX_SCALE = 2.0**14
 # Clipping errors all point one way and hit the strongest responses; rounding errors average out.
 CLIP_WEIGHT = 3.0
-# A channel that was nearly silent may wake up, so it is given this share of the median range.
+# However small a channel seems by nature, its range is at least this times the median one.
 QUIET_RANGE = 1 / 16
 # The ranges that are tried, as multiples of the peak: in steps of half a dB.
 RANGES = np.geomspace(1 / 32, 8, 97)
@@ -55,7 +55,9 @@ SHARED_DAMPING = 0.25
 MOST_GROWTH = {"arm": 0.2, "vulkan": 0.2, "x86": 0.35}
 # A recurrent model is small, as it has to keep up with its input, so its bytes matter least.
 MOST_GROWTH_OF_STREAMS = 1.0
-# Within that, 10% more bytes must save 1% of the float model's time.
+# These come next, where the check or a requirement calls for more accuracy. Float is 1.
+RESCUE_GROWTHS = (0.5, 0.75, 0.9, 0.97, 2)
+# Within a limit, 10% more bytes must save 1% of the float model's time.
 SIZE_PRICE = 0.1
 # The dB that it must bring to spend the float model's whole time.
 PRICE_DB = 40

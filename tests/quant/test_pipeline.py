@@ -47,7 +47,8 @@ def test_auto_rescues_a_model_that_kl_ruins():
 def test_each_technique_gains(technique):
     graph = uneven_model()
     # A technique's gain shows when no other hides the noise that it removes.
-    off = ["scale-layers", *(["wide-weights"] if technique == "rounding" else [])]
+    hiding = {"rounding": ["wide-weights"], "wide-weights": ["rounding"]}
+    off = ["scale-layers", *hiding.get(technique, [])]
     with_it, without = (
         wheel_sqnr(graph, quantized(graph, all_int8=True, without=names).graph)
         for names in (off, [*off, technique])
