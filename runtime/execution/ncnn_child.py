@@ -69,15 +69,14 @@ class Server:
         carry: dict[str, str],
     ) -> tuple[Any, ...]:
         mats = self.states | {name: to_mat(array) for name, array in inputs.items()}
-        started, results = time.perf_counter(), {}
+        started, results = time.perf_counter(), dict[str, Any]()
         extractor = self.net.create_extractor()
         for name, mat in mats.items():
             extractor.input(name, mat)
         for name in outputs:
-            status, mat = extractor.extract(name)
-            if status:
+            # The form that returns a Mat copies it, which ruins the layout of a KV cache.
+            if extractor.extract(name, results.setdefault(name, ncnn.Mat())):
                 return "failed", f"cannot compute {name}"
-            results[name] = mat
         seconds = time.perf_counter() - started
         self.states = {name: results[blob] for name, blob in carry.items()}
         return "done", [from_mat(results[name]) for name in wanted], seconds

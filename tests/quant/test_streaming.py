@@ -10,12 +10,15 @@ from ncnnq.quant.analysis.feedback import with_state_parts
 from ncnnq.quant.analysis.scoring import Part, Scorer
 from ncnnq.quant.data.samples import open_samples
 from ncnnq.quant.data.split import hold_back
-from ncnnq.runtime import write_ncnn
+from ncnnq.quant.data.streams import StreamRunner
+from ncnnq.runtime import Net, write_ncnn
+from ncnnq.runtime.execution.ncnn_wheel import StockNet
 from ncnnq.runtime.layer import layer_type
 from ncnnq.runtime.layers.wiring import Input
 from support.graphs import graph_of, noise
 from support.pipeline import RAW, invoke, sqnr
 from support.streams import CARRY, FRAME, recurrent_model, stream_in_wheel
+from support.wheel import assert_close
 
 
 def frames(count, seed=0):
@@ -109,6 +112,16 @@ def test_kv_caches_start_empty_and_are_paired_up():
     assert 25 < result.record.output_sqnr_db["y"] < 60
     ours, stock = (compare(graph, result.graph, samples, engine=x) for x in ("ncnnq", "ncnn"))
     assert stock.metrics["sqnr_db"] == pytest.approx(ours.metrics["sqnr_db"], abs=2)
+
+
+def test_stock_ncnn_gets_its_caches_back_untouched():
+    inputs, carry = ["q", "key", "value", "k", "v"], {"k": "k2", "v": "v2"}
+    graph = graph_of(layer_type("SDPA")("a", inputs, ["y", "k2", "v2"], kv_cache=1))
+    runners = [StreamRunner(net, carry) for net in (Net(graph, threads=1), StockNet(graph))]
+    for step in range(4):
+        sample = dict(zip(inputs, noise((3, 6, 1, 64), step), strict=False)) | graph.empty_caches()
+        ours, stock = (runner.run(sample, ["y"], follows=step > 0)["y"] for runner in runners)
+        assert_close(stock, ours)
 
 
 @pytest.mark.parametrize(
