@@ -41,10 +41,11 @@ def _hold_back_stretches(samples: Samples) -> tuple[Samples, Samples]:
         length = min(budget // count or 1, len(stream))
         start = 0 if from_start else (len(stream) - length) // 2
         held += stream[start : start + length]
-    fitted = sorted(set(range(len(samples))) - set(held)) or held
-    return samples.subset(fitted[n] for n in spread(len(fitted), MOST_SAMPLES)), samples.subset(
-        held
-    )
+    others = sorted(set(range(len(samples))) - set(held)) or held
+    chosen = [others[n] for n in spread(len(others), MOST_SAMPLES)]
+    # Work is counted on the first sample, and a prefill is unlike the steps that follow it.
+    fitted = sorted(chosen, key=lambda index: not samples.follows(index))
+    return samples.subset(fitted), samples.subset(held)
 
 
 @dataclass(frozen=True)

@@ -27,7 +27,7 @@ def depthwise(name, source, **params):
 
 
 @functools.cache
-def awkward_model():
+def awkward_model(all_int8):
     """Float layers ahead of int8, a Scale, both faulty depthwise kernels and a negative SAME."""
     expand, wide = conv("expand", "scale", 16, 16), depthwise("wide", "swish", **RELU)
     narrow = conv("narrow", "sum", 16, 8, stride_w=2, kernel_h=3, pad_left=SAME_UPPER)
@@ -46,7 +46,9 @@ def awkward_model():
     )
     make_uneven(expand, wide)
     images = smooth_images(12, SHAPE)
-    return graph, quantize(graph, images, keep_float=["stem", "strided"], threads=1)
+    # By default, few layers of so small a model are int8.
+    floats = ["stem", "strided"] if all_int8 else []
+    return graph, quantize(graph, images, all_int8=all_int8, keep_float=floats, threads=1)
 
 
 def score(graph, net, arrays):
@@ -56,9 +58,11 @@ def score(graph, net, arrays):
 
 
 @pytest.mark.parametrize("build", BUILDS)
-def test_a_default_model_is_right(build):
-    graph, result = awkward_model()
-    assert result.record.oldest_release == OLDEST_RELEASE and result.record.int8_layers >= 3
+@pytest.mark.parametrize("all_int8", [False, True], ids=["default", "all-int8"])
+def test_a_quantized_model_is_right(build, all_int8):
+    graph, result = awkward_model(all_int8)
+    assert result.record.oldest_release == OLDEST_RELEASE
+    assert result.record.int8_layers >= (4 if all_int8 else 1)
     net = load_in(build, result.graph, (result.param, result.weights))
     assert score(graph, net, smooth_images(2, SHAPE, seed=1)) > 25
 
