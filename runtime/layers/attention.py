@@ -141,8 +141,11 @@ class MultiHeadAttention(Attention, BlockQuantizable):
 
     def multiply_adds(self, inputs: Sequence[Shape], output: Shape) -> int:
         queries, keys = output[0], math.prod(inputs[min(1, self.source_count - 1)][:-1])
+        cached = inputs[-1][-2] if self.kv_cache and len(inputs[-1]) > 1 else 0
+        # Cross-attention projects its keys only until they are cached.
+        keys = 0 if cached and self.source(1) else keys
         projections = 2 * queries * self.qdim + keys * (self.kdim + self.vdim)
-        return (projections + 2 * queries * keys) * self.embed_dim
+        return (projections + 2 * queries * (keys + cached)) * self.embed_dim
 
 
 def _bias_name(matrix: Matrix) -> str:

@@ -114,6 +114,16 @@ def test_kv_caches_start_empty_and_are_paired_up():
     assert stock.metrics["sqnr_db"] == pytest.approx(ours.metrics["sqnr_db"], abs=2)
 
 
+def test_a_step_does_not_pay_for_keys_that_are_cached():
+    sizes = {"embed_dim": 8, "num_heads": 2, "weight_data_size": 64, "kv_cache": 1}
+    cross = layer_type("MultiHeadAttention")("a", ["x", "m", "k", "v"], ["y", "k2", "v2"], **sizes)
+    first, later = (
+        cross.multiply_adds([(1, 8), (100, 8), cache, cache], (1, 8))
+        for cache in ((0,), (2, 100, 4))
+    )
+    assert (later, first - later) == (2 * 64 + 2 * 100 * 8, 2 * 100 * 64)
+
+
 def test_stock_ncnn_gets_its_caches_back_untouched():
     inputs, carry = ["q", "key", "value", "k", "v"], {"k": "k2", "v": "v2"}
     graph = graph_of(layer_type("SDPA")("a", inputs, ["y", "k2", "v2"], kv_cache=1))
