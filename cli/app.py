@@ -8,6 +8,7 @@ import signal
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import fields, is_dataclass
 from pathlib import Path
 from traceback import extract_tb
@@ -25,6 +26,9 @@ Command = Callable[..., None]
 
 # A shell reports a program that a signal ended by this plus the signal's number.
 _SIGNAL_STATUS = 128
+# Apart from 1 for an error and 2 for a mistyped command, so that a CI job can tell.
+LIMIT_MISSED = 3
+_is_quiet = ContextVar("is_quiet", default=False)
 _PLUGIN = inspect.Parameter(
     "plugin",
     inspect.Parameter.KEYWORD_ONLY,
@@ -73,7 +77,7 @@ def add_command(app: typer.Typer, function: Command) -> None:
         for name, group in groups.items():
             values[name] = group(**{field.name: values.pop(field.name) for field in fields(group)})
         # As an exception, `kill` lets temporary files be removed.
-        with handling_signals(KILL_SIGNALS, _exit_on_signal), _reported_failures():
+        with handling_signals(KILL_SIGNALS, _exit_on_signal), reported_failures():
             for path in plugin or ():
                 load_plugin(path)
             function(**values)
@@ -99,7 +103,7 @@ def _prepare_streams() -> None:
 
 
 @contextmanager
-def _reported_failures() -> Iterator[None]:
+def reported_failures() -> Iterator[None]:
     try:
         yield
     except NcnnqError as error:
@@ -127,7 +131,18 @@ def _fail(message: str, status: int = 1) -> NoReturn:
 
 def note(message: str) -> None:
     """Tell the user something on stderr, which keeps stdout for results."""
-    typer.echo(message, err=True)
+    if not _is_quiet.get():
+        typer.echo(message, err=True)
+
+
+@contextmanager
+def quietly(is_quiet: bool) -> Iterator[None]:
+    """Without notes and progress bars."""
+    token = _is_quiet.set(is_quiet)
+    try:
+        yield
+    finally:
+        _is_quiet.reset(token)
 
 
 def load_plugin(path: Path) -> None:
@@ -147,7 +162,7 @@ def load_plugin(path: Path) -> None:
 @contextmanager
 def progress_bars() -> Iterator["Progress"]:
     """A `progress(stage, done, total)` callback that draws a bar for each stage, on a terminal."""
-    if not sys.stderr.isatty():
+    if _is_quiet.get() or not sys.stderr.isatty():
         yield lambda stage, done, total: None
         return
     from tqdm import tqdm

@@ -1,6 +1,6 @@
 """What `quantize` gives back."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -15,11 +15,12 @@ from ..runtime.formats.ncnn import check_destination
 from ..runtime.graph import Graph
 from ..runtime.net import Net
 from .analysis import costs
-from .auto.selection import Verified
+from .auto.selection import Selection
 from .data.samples import Samples
 from .data.split import Split
 from .plan.plan import Plan
-from .record import Record, record_path, sha256
+from .recipe import Recipe
+from .record import Record, provenance, record_path, sha256
 
 # A layer with this share of the multiply-adds is named if it cannot be int8.
 _HEAVY = 0.005
@@ -41,7 +42,8 @@ class Quantized:
     source: Path | None = field(default=None, kw_only=True)
 
     def files(self, output: StrPath) -> dict[Path, bytes]:
-        contents = [self.param, self.weights, self.record.to_json().encode()]
+        record = self.record.written_in(output_files(output)[0].parent)
+        contents = [self.param, self.weights, record.to_json().encode()]
         if _is_folder(output):
             sizes = (settings.shape for settings in self.record.preprocessing.values())
             contents.append(metadata_yaml(_export(output, self.source), next(sizes, None)))
@@ -108,14 +110,14 @@ def _export(output: StrPath, source: Path | None) -> Path:
 
 def describe(
     original: Graph,
-    source_files: Sequence[Path],
+    source_files: list[Path],
     samples: Samples,
     split: Split,
-    method: str,
-    verified: Verified,
-    scores: dict[str, float],
+    recipe: Recipe,
+    selection: Selection,
     notes: list[str],
 ) -> Record:
+    verified = selection.verified
     graph, plan = verified.graph, verified.plan
     shapes = Net(graph).shapes(split.input_shapes)
     work = {layer: costs.multiply_adds(layer, shapes) for layer in graph}
@@ -127,24 +129,25 @@ def describe(
         preprocessing=samples.preprocessing,
         metadata=metadata if metadata.origin else None,
         carry=dict(samples.carry),
-        method=method,
+        method=recipe.method,
         chosen=verified.method,
         fitted_samples=split.fitted_count,
         held_back_samples=min(len(samples) - split.fitted_count, len(split.held_back)),
         checked_samples=len(split.checked),
         checked_in="ncnnq" if missing_layer(graph) else "ncnn",
         output_sqnr_db=verified.score.blob_db,
-        score_db=scores,
+        score_db=selection.scores,
         fp16_check_db={"fp32": verified.fp16.fp32_db, "fp16": verified.fp16.fp16_db},
         oldest_release=oldest_release(graph, shapes),
         int8_share=round(costs.int8_share(graph, shapes), 4),
         int8_layers=len(plan.int8_layers),
         float_bytes=sum(array.nbytes for x in original for array in x.weights.values()),
-        source_bytes=sum(path.stat().st_size for path in source_files) or None,
         bin_bytes=len(verified.files[1]),
         sha256=dict(zip(("param", "bin"), map(sha256, verified.files), strict=True)),
         float_layers=plan.float_reasons
         | {x.name: f"ncnn has no int8 {x.type_name}" for x in heavy},
         added_layers=[x.name for x in graph if x.name.endswith("_levels") and x.name not in names],
         notes=notes,
+        curve=selection.curve,
+        **provenance(source_files, recipe),
     )

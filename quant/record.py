@@ -1,15 +1,31 @@
 """What `quantize` did and measured, saved as JSON beside the model."""
 
 import hashlib
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from ..runtime.files import StrPath
 from ..runtime.formats.load import model_path
 from ..runtime.formats.metadata import Metadata
 from ..runtime.json_files import read_json, to_json
 from ..runtime.preprocess import Preprocessing
+from .recipe import Recipe
+
+
+@dataclass(frozen=True)
+class CurvePoint:
+    """One choice of layers on the trade-off, as the cost model and each layer's noise predict."""
+
+    # As a share of the float model's time on the target.
+    time: float
+    bytes: int
+    expected_db: float
+    chosen: bool = False
+    # If it was tried against a requirement: those metrics, and whether they were enough.
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    meets: bool | None = None
 
 
 @dataclass(frozen=True)
@@ -54,6 +70,25 @@ class Record:
     carry: dict[str, str] = field(default_factory=dict)
     # What the float model said of itself, such as its class names.
     metadata: Metadata | None = None
+    # As `compare` has them, on the held-back samples.
+    grade: str = ""
+    verdict: str = ""
+    metrics: dict[str, float | None] = field(default_factory=dict)
+    # What it takes to repeat the run: ncnnq's version, the float model's files, and the options.
+    tool_version: str = ""
+    source_sha256: dict[str, str] = field(default_factory=dict)
+    recipe: Recipe | None = None
+    # From the quickest choice to the most accurate.
+    curve: list[CurvePoint] = field(default_factory=list)
+
+    @property
+    def stated_preprocessing(self) -> dict[str, Preprocessing]:
+        """Version 0.1.0 wrote raw pixels as no mean and no norm."""
+        saved = self.preprocessing.items()
+        return {name: x if x.states_values else replace(x, norm=(1,)) for name, x in saved}
+
+    def written_in(self, folder: Path) -> "Record":
+        return replace(self, recipe=self.recipe and self.recipe.written_in(folder))
 
     def is_for(self, weights: Path) -> bool:
         """Whether this .bin is the one that was written. Another tool may have replaced it."""
@@ -71,6 +106,28 @@ def sha256(content: bytes) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
+def file_hashes(files: Iterable[Path]) -> dict[str, str]:
+    """By file name."""
+    hashes = {}
+    for path in files:
+        with path.open("rb") as file:
+            name = path.name.encode(errors="replace").decode()
+            hashes[name] = hashlib.file_digest(file, "sha256").hexdigest()
+    return hashes
+
+
+def provenance(source_files: list[Path], recipe: Recipe) -> dict[str, Any]:
+    """The fields of a record that say where the model came from."""
+    from importlib.metadata import version
+
+    return {
+        "tool_version": version("ncnnq"),
+        "source_bytes": sum(path.stat().st_size for path in source_files) or None,
+        "source_sha256": file_hashes(source_files),
+        "recipe": recipe,
+    }
+
+
 def record_path(model: StrPath) -> Path:
     """Where the record of the model at this path lies: `out.ncnnq.json` for `out.param`."""
     return Path(model).with_suffix(".ncnnq.json")
@@ -84,6 +141,5 @@ def saved_preprocessing(model: StrPath) -> dict[str, Preprocessing]:
     """By input name, the preprocessing that `quantize` saved beside this model. Often none."""
     param = model_path(model)
     record = read_record(record_path(param)) if record_path(param).is_file() else None
-    saved = record.preprocessing if record and record.is_for(param.with_suffix(".bin")) else {}
-    # Version 0.1.0 wrote raw pixels as no mean and no norm.
-    return {name: x if x.states_values else replace(x, norm=(1,)) for name, x in saved.items()}
+    is_its_own = record and record.is_for(param.with_suffix(".bin"))
+    return record.stated_preprocessing if record and is_its_own else {}

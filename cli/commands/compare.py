@@ -6,18 +6,15 @@ from typing import Annotated
 
 import typer
 
-from ...runtime.errors import DataError, ModelError, NcnnqError
+from ...runtime.errors import ModelError, NcnnqError
 from ...runtime.files import check_outputs, write_atomically
 from ...runtime.formats.load import load_graph
 from ...runtime.graph import Graph
-from ..app import note, progress_bars
-from ..options.inputs import CarryOption, DataOption, InputOptions, parse_number
+from ..app import LIMIT_MISSED, note, progress_bars
+from ..options.inputs import CarryOption, DataOption, InputOptions
 from ..options.report import check_report_name
 from ..options.scheduling import SchedulerOption
-from ..options.task import TaskArguments
-
-# Apart from 1 for an error and 2 for a mistyped command, so that a CI job can tell.
-GATE_FAILED = 3
+from ..options.task import LabelsOption, TaskArguments, parse_limits
 
 
 def compare(
@@ -27,15 +24,7 @@ def compare(
     options: TaskArguments,
     inputs: InputOptions,
     carry: CarryOption = None,
-    labels: Annotated[
-        Path | None,
-        typer.Option(
-            metavar="PATH",
-            help="Lines of FILE LABEL, a folder of class folders, a COCO .json, a YOLO "
-            "data.yaml, or a folder of YOLO .txt files, masks or target images. Without it, the "
-            "float model is the truth.",
-        ),
-    ] = None,
+    labels: LabelsOption = None,
     layers: Annotated[
         bool, typer.Option("--layers", help="Measure each int8 layer, and rank them by blame.")
     ] = False,
@@ -48,7 +37,9 @@ def compare(
     ] = "ncnnq",
     fail_under: Annotated[
         list[str] | None,
-        typer.Option(metavar="METRIC=VALUE", help=f"Exit with {GATE_FAILED} if a metric is lower."),
+        typer.Option(
+            metavar="METRIC=VALUE", help=f"Exit with {LIMIT_MISSED} if a metric is lower."
+        ),
     ] = None,
     scheduler: SchedulerOption = None,
 ) -> None:
@@ -59,7 +50,7 @@ def compare(
     from ...quant.comparison import driver
     from ...quant.comparison.pair import LoadedModel, Pair
 
-    limits = dict(map(_parse_limit, fail_under or ()))
+    limits = parse_limits("--fail-under", fail_under)
     quantized = LoadedModel(load_graph(int8_model), int8_model)
     original = LoadedModel(_import_like(quantized.graph, float_model, inputs, carry), float_model)
     saved = driver.saved_for(Pair.of(original, quantized), quantized)
@@ -76,6 +67,7 @@ def compare(
             labels=labels,
             layers=layers or bool(html),
             engine=engine,
+            timed=True,
             fail_under=limits,
             threads=inputs.threads,
             scheduler=scheduler,
@@ -91,7 +83,7 @@ def compare(
     for failure in result.failures:
         note(f"failed: {failure}")
     if result.failures:
-        raise typer.Exit(GATE_FAILED)
+        raise typer.Exit(LIMIT_MISSED)
 
 
 def _import_like(int8: Graph, path: Path, inputs: InputOptions, carry: list[str] | None) -> Graph:
@@ -102,10 +94,3 @@ def _import_like(int8: Graph, path: Path, inputs: InputOptions, carry: list[str]
         with suppress(NcnnqError):
             return inputs.import_model(path, int8.output_names).graph
         raise
-
-
-def _parse_limit(text: str) -> tuple[str, float]:
-    name, equals, value = text.partition("=")
-    if not equals:
-        raise DataError(f"--fail-under takes METRIC=VALUE, such as agreement=95, not {text!r}")
-    return name.strip(), parse_number(name, value.removesuffix("%"), float)

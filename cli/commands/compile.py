@@ -17,7 +17,7 @@ from ...runtime.layer import Shape
 from ...runtime.layers.wiring import Input
 from ...runtime.preprocess import Preprocessing
 from ..app import note
-from ..options.inputs import InputOptions, parse_shapes
+from ..options.inputs import PreprocessingOptions, parse_shapes
 
 
 def compile(
@@ -31,7 +31,7 @@ def compile(
             help="The header goes beside it, and its stem starts the names of the functions.",
         ),
     ],
-    inputs: InputOptions,
+    inputs: PreprocessingOptions,
     platform: Annotated[
         str | None,
         typer.Option(

@@ -2,23 +2,23 @@
 
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import Annotated
 
 import typer
 
 from ...quant.data.subset import MOST_SAMPLES
+from ...quant.recipe import Recipe
 from ...runtime.compatibility.releases import BLOCKS_RELEASE
-from ...runtime.errors import DataError
 from ...runtime.formats.load import model_files, model_path
-from ..app import progress_bars
-from ..options.blocks import BlockOptions, block_summary
-from ..options.inputs import CarryOption, DataOption, InputOptions
-from ..options.release import ReleaseOption, needs_line
+from ...runtime.json_files import to_json
+from ..app import LIMIT_MISSED, quietly
+from ..options.blocks import BlockOptions
+from ..options.inputs import CarryOption, DataOption, InputOptions, parse_carry
+from ..options.recipe import RecipeFile, RecipeOption
+from ..options.release import ReleaseOption
 from ..options.report import check_report_name
 from ..options.scheduling import SchedulerOption
-
-if TYPE_CHECKING:
-    from ...quant.record import Record
+from ..options.task import LabelsOption, TaskArguments, parse_limits
 
 
 def quantize(
@@ -39,6 +39,8 @@ def quantize(
     ],
     inputs: InputOptions,
     blocks: BlockOptions,
+    task: TaskArguments,
+    recipe_path: RecipeOption = None,
     method: Annotated[
         str, typer.Option(metavar="NAME", help="auto, kl, aciq, eq, minmax, percentile or mse.")
     ] = "auto",
@@ -55,12 +57,19 @@ def quantize(
         list[str] | None,
         typer.Option(metavar="PATTERN", help="Layers by name or type, such as 'head*' or Gemm."),
     ] = None,
-    keep_blob: Annotated[
+    keep_blobs: Annotated[
         list[str] | None,
-        typer.Option(metavar="NAME", help="An inner blob that your app extracts: it stays float."),
+        typer.Option(
+            "--keep-blob",
+            metavar="NAME",
+            help="An inner blob that your app extracts: it stays float.",
+        ),
     ] = None,
     all_int8: Annotated[
-        bool, typer.Option("--all-int8", help="Leave no layer float for the sake of accuracy.")
+        bool,
+        typer.Option(
+            "--all-int8/--no-all-int8", help="Leave no layer float for the sake of accuracy."
+        ),
     ] = False,
     int8_share: Annotated[
         float | None,
@@ -72,94 +81,86 @@ def quantize(
             "By default they are left float only while that pays.",
         ),
     ] = None,
+    require: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="METRIC=VALUE",
+            help="Write the quickest model whose metric of `ncnnq compare` is at least this, such "
+            f"as sqnr_db=30, box_recall=98 or top1_change=-0.5; or else exit with {LIMIT_MISSED}.",
+        ),
+    ] = None,
+    labels: LabelsOption = None,
+    without: Annotated[list[str] | None, typer.Option(hidden=True)] = None,
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write a report, layer by layer.")
     ] = None,
+    json: Annotated[bool, typer.Option("--json", help="Print JSON in place of text.")] = False,
+    quiet: Annotated[bool, typer.Option("--quiet", "-q", help="Print only warnings.")] = False,
+    verbose: Annotated[
+        bool, typer.Option("--verbose", "-v", help="Also say why each float layer is float.")
+    ] = False,
     scheduler: SchedulerOption = None,
 ) -> None:
     """Make an int8 model for stock ncnn from a float model and sample inputs, and check it."""
-    from ...quant import pipeline
-    from ...quant.llm.pipeline import quantize_weights
-    from ...quant.quantized import Quantized, check_output
+    from ...quant.quantized import check_output
+    from ...quant.requirements import RequirementError
+    from ..quantizing import QuantizeRun
+    from ..summary import closing_lines, next_step
 
+    earlier = RecipeFile.read(recipe_path) if recipe_path else None
+    ncnn = ncnn or (str(BLOCKS_RELEASE) if blocks.is_wanted else None)
+    recipe = Recipe.of(
+        model=model,
+        data=data,
+        method=method,
+        target=target,
+        ncnn=ncnn,
+        carry=parse_carry(carry),
+        keep_float=keep_float,
+        keep_blobs=keep_blobs,
+        all_int8=all_int8,
+        int8_share=int8_share,
+        without=without,
+        require=parse_limits("--require", require),
+        labels=labels,
+        **vars(inputs),
+        **vars(blocks),
+        **vars(task),
+    )
     reports = [check_report_name(html)] if html else []
     check_output(output, model_path(model), model_files(model), reports)
-    if blocks.is_wanted:
-        ncnn = ncnn or str(BLOCKS_RELEASE)
-    source = inputs.import_model(model, ncnn=ncnn, carry=carry)
-    samples = inputs.open_samples(source.graph, data, most=MOST_SAMPLES, carry=carry)
-    check_output(output, source.graph.path, [*samples.files, *data], reports)
-    with progress_bars() as progress:
-        result: Quantized
-        if blocks.is_wanted:
-            if all_int8 or int8_share is not None or scheduler:
-                raise DataError("weights in blocks take no --all-int8, --int8-share or --scheduler")
-            result = quantize_weights(
-                source.graph,
-                samples,
-                bits=blocks.weight_bits,
-                block=blocks.block,
-                max_size=blocks.max_bytes,
-                method=method,
-                keep_float=keep_float or (),
-                ncnn=ncnn,
-                threads=inputs.threads,
-                progress=progress,
+    with quietly(quiet):
+        source = inputs.import_model(model, ncnn=ncnn, carry=carry)
+        saved = earlier.preprocessing(source.graph.input_names) if earlier else None
+        most = None if labels else MOST_SAMPLES
+        samples = inputs.open_samples(source.graph, data, saved, most=most, carry=carry)
+        read = [*samples.files, *data, *filter(None, [labels, task.names])]
+        # A record may be written anew from itself, but a hand-written recipe must stay.
+        read += [earlier.path] if earlier and not earlier.record else []
+        check_output(output, source.graph.path, read, reports)
+        # The importer's notes have been shown already.
+        run = QuantizeRun(
+            recipe, replace(source, notes=[]), samples, task.keywords(), inputs.threads
+        )
+        try:
+            result = (
+                run.in_blocks(blocks, scheduler) if blocks.is_wanted else run.in_int8(scheduler)
             )
-            summary = block_summary(result)
-        else:
-            result = pipeline.quantize(
-                # The importer's notes have been shown already.
-                replace(source, notes=[]),
-                samples,
-                method=method,
-                target=target,
-                ncnn=ncnn,
-                keep_float=keep_float or (),
-                keep_blobs=keep_blob or (),
-                all_int8=all_int8,
-                int8_share=int8_share,
-                scheduler=scheduler,
-                threads=inputs.threads,
-                progress=progress,
-            )
-            summary = _summary(result.record)
-        report = {}
-        if html:
-            from ...quant.comparison import compare
-
-            comparison = compare(
-                source.graph,
-                result.graph,
-                result.held_back,
-                layers=True,
-                threads=inputs.threads,
-                progress=progress,
-                titles=(str(model), str(output)),
-            )
-            report[html] = comparison.to_html().encode()
+        except RequirementError as error:
+            if json:
+                typer.echo(to_json({"failure": str(error), "metrics": error.metrics}))
+            typer.echo(f"failed: {error}", err=True)
+            raise typer.Exit(LIMIT_MISSED) from None
+        speed = run.speed(result) if html or json or not quiet else None
+        report = {html: run.report(result, speed, output).to_html().encode()} if html else {}
     files = result.save(output, report)
-    typer.echo("\n".join(summary))
-    typer.echo(f"wrote {', '.join(map(str, files))}")
-
-
-def _summary(record: "Record") -> list[str]:
-    lines = []
-    if record.float_layers:
-        lines += ["left float:", *(f"  {name}: {why}" for name, why in record.float_layers.items())]
-    lines.append(f"signal to noise in {record.checked_in}, on {record.checked_samples} samples:")
-    lines += [f"  output {blob}: {db:.1f} dB" for blob, db in record.output_sqnr_db.items()]
-    scores = ", ".join(f"{name} {db:.1f} dB" for name, db in record.score_db.items())
-    loss = record.fp16_check_db["fp16"] - record.fp16_check_db["fp32"]
-    layer_count = record.int8_layers + len(record.float_layers)
-    added = f"; {len(record.added_layers)} Scale layers added" if record.added_layers else ""
-    return [
-        *lines,
-        f"  score: {scores}; kept {record.chosen}",
-        f"  with blobs in fp16, as on phones, that changes by {loss:+.1f} dB",
-        f"int8: {record.int8_layers} of {layer_count} layers, "
-        f"{record.int8_share:.1%} of the multiply-adds{added}",
-        f"size: {record.bin_bytes / 1e6:.2f} MB, from {(record.source_bytes or 0) / 1e6:.2f} MB",
-        needs_line(record.oldest_release or 0),
-        *(f"note: {note}" for note in record.notes),
-    ]
+    warnings = [*result.record.notes, *(earlier.changes(result.record) if earlier else [])]
+    for warning in warnings:
+        typer.echo(f"warning: {warning}", err=True)
+    if json:
+        record = result.record.written_in(files[0].parent)
+        paths = [str(file).encode(errors="replace").decode() for file in files]
+        typer.echo(to_json({**vars(record), "files": paths, "speed": speed, "warnings": warnings}))
+    elif not quiet:
+        typer.echo("\n".join(closing_lines(result, speed, files, verbose)))
+        typer.echo(next_step(result.record, model, output, html))

@@ -7,6 +7,7 @@ from typing import Annotated
 import typer
 
 from ...quant.convert import convert, for_release
+from ...quant.plan.decisions import float_lines
 from ...quant.plan.plan import Plan
 from ...quant.plan.table import read_table
 from ...runtime.compatibility.releases import asked_release
@@ -68,7 +69,7 @@ def summary(int8: Graph, plan: Plan) -> list[str]:
     return [
         f"int8: {len(layers)} of {len(plan.layers)} layers ({kinds or 'none'}); "
         f"{fused} of them hand int8 straight to the next",
-        *(f"float: {name}: {reason}" for name, reason in plan.float_reasons.items()),
+        *float_lines(plan.float_reasons),
     ]
 
 

@@ -5,8 +5,9 @@ from typing import Annotated
 import typer
 
 from ...quant.calibration.methods import METHODS
+from ...quant.data.labels import some
 from ...quant.pipeline import calibrate
-from ...quant.plan.decisions import FloatLayer
+from ...quant.plan.decisions import float_lines
 from ...quant.plan.plan import Plan
 from ...quant.plan.table import table_layers, write_table
 from ...quant.reports.columns import format_table
@@ -83,16 +84,17 @@ def ncnn2table(
 
 def summary(plan: Plan) -> list[str]:
     """Each measured layer's input range, and then why the others have no input scale."""
-    rows, others = [], []
-    for name, decision in plan.layers.items():
-        if isinstance(decision, FloatLayer):
-            others.append(f"float: {name}: {decision.reason}")
-        elif decision.input_scale is None:
-            others.append(f"int8: {name}: it scales its input at run time")
+    rows, self_scaling = [], []
+    for name, decision in plan.int8_layers.items():
+        if decision.input_scale is None:
+            self_scaling.append(name)
         else:
             threshold, histogram = INT8_MAX / decision.input_scale, plan.histograms[name]
             numbers = (f"{x:.5g}" for x in (histogram.peak, threshold, decision.input_scale))
             rows.append([name, *numbers, f"{histogram.share_above(threshold):.3%}"])
+    others = float_lines(plan.float_reasons)
+    if self_scaling:
+        others.append(f"int8: {some(self_scaling)}: the input is scaled at run time")
     header = ("layer", "max", "threshold", "scale", "clipped")
     return [format_table(header, rows, "<>>>>"), *others] if rows else others
 

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from ...runtime.errors import DataError
+from ...runtime.errors import DataError, counted
 
 if TYPE_CHECKING:
     from ...quant.llm.pipeline import BlockQuantized
@@ -57,8 +57,7 @@ def block_summary(result: "BlockQuantized") -> list[str]:
     record = result.record
     return [
         *describe_blocks(result.graph, record.float_layers),
-        f"on {record.checked_samples} held-back samples:",
+        f"on {counted(record.checked_samples, 'held-back sample')}:",
         *(f"  {metric.title}: {metric.text}" for metric in result.metrics),
         *(f"  signal to noise of {x}: {db:.1f} dB" for x, db in record.output_sqnr_db.items()),
-        f"size: {record.bin_bytes / 1e6:.2f} MB, from {record.float_bytes / 1e6:.2f} MB in float32",
     ]

@@ -91,7 +91,7 @@ class ModelPart:
 
 
 @dataclass(frozen=True)
-class InputOptions(ModelPart):
+class PreprocessingOptions(ModelPart):
     """Each preprocessing option holds for all inputs, or as INPUT=VALUE for one."""
 
     preset: Annotated[
@@ -119,13 +119,6 @@ class InputOptions(ModelPart):
     crop_fraction: Annotated[
         Texts, _option("F", "The share that a crop keeps, such as 0.875. Default: 1.")
     ] = None
-    threads: Annotated[
-        int | None,
-        typer.Option(min=1, max=MAX_THREADS, metavar="N", help="Default: one per core."),
-    ] = None
-    skip_bad: Annotated[
-        bool, typer.Option("--skip-bad", help="Go on without the files that cannot be read.")
-    ] = False
 
     def import_model(
         self,
@@ -177,6 +170,19 @@ class InputOptions(ModelPart):
             if spec.picture_shape and not spec.preprocessing.shape and not spec.model_shape:
                 settings[name] = spec.preprocessing.for_images(spec.picture_shape)
         return settings
+
+
+@dataclass(frozen=True)
+class InputOptions(PreprocessingOptions):
+    """For the commands that read samples."""
+
+    threads: Annotated[
+        int | None,
+        typer.Option(min=1, max=MAX_THREADS, metavar="N", help="Default: one per core."),
+    ] = None
+    skip_bad: Annotated[
+        bool, typer.Option("--skip-bad", help="Go on without the files that cannot be read.")
+    ] = False
 
     def open_samples(
         self,

@@ -1,4 +1,4 @@
-"""The options that say what a model's outputs mean, for `compare` and `run`."""
+"""The options that say what a model's outputs mean, for `compare`, `quantize` and `run`."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -7,9 +7,30 @@ from typing import Annotated, Any
 
 import typer
 
+from ...runtime.errors import DataError
 from ...runtime.files import StrPath
 from ...runtime.formats.load import model_files
-from .inputs import PARSERS
+from .inputs import PARSERS, parse_number
+
+LabelsOption = Annotated[
+    Path | None,
+    typer.Option(
+        metavar="PATH",
+        help="Lines of FILE LABEL, a folder of class folders, a COCO .json, a YOLO "
+        "data.yaml, or a folder of YOLO .txt files, masks or target images. Without it, the "
+        "float model is the truth.",
+    ),
+]
+
+
+def parse_limits(option: str, texts: Iterable[str] | None) -> dict[str, float]:
+    limits = {}
+    for text in texts or ():
+        name, equals, value = text.partition("=")
+        if not equals:
+            raise DataError(f"{option} takes METRIC=VALUE, such as agreement=95, not {text!r}")
+        limits[name.strip()] = parse_number(name, value.removesuffix("%"), float)
+    return limits
 
 
 @dataclass(frozen=True)

@@ -6,9 +6,12 @@ from typing import NamedTuple
 from ...runtime.compatibility.remedies import mend
 from ...runtime.errors import ModelError
 from ...runtime.execution.ncnn_wheel import StockNet, missing_layer
+from ...runtime.execution.remembering import RememberingNet
 from ...runtime.formats.ncnn import encode_ncnn, read_ncnn
 from ...runtime.graph import Graph
+from ...runtime.net import Net
 from ...runtime.shapes import int8_blobs
+from ..analysis.metrics import decibels
 from ..calibration.methods import decide
 from ..convert import convert
 from ..data.samples import Samples
@@ -17,13 +20,16 @@ from ..fitting import settings
 from ..fitting.draft import Problem
 from ..fitting.technique import Technique
 from ..plan.plan import Plan
+from ..record import CurvePoint
 from ..verification.check import Checker, Score
 from ..verification.fp16 import Guarded, guard_fp16
-from .search import Search
+from .search import Point, Search
 
 # What `auto` is never clearly worse than.
 BASELINES = ("kl", "minmax")
 _MOST_RECHECKED = 64
+# Bisection takes five steps for this many.
+_MOST_POINTS = 31
 
 
 class Verified(NamedTuple):
@@ -35,6 +41,15 @@ class Verified(NamedTuple):
     graph: Graph
     score: Score
     fp16: Guarded
+    net: RememberingNet
+
+
+class Selection(NamedTuple):
+    """The model to write, the score of each method that was tried, and `auto`'s trade-off."""
+
+    verified: Verified
+    scores: dict[str, float]
+    curve: list[CurvePoint]
 
 
 def plan_by(problem: Problem, method: str) -> Plan:
@@ -45,14 +60,20 @@ def plan_by(problem: Problem, method: str) -> Plan:
 
 def verify(method: str, plan: Plan, checker: Checker, samples: Samples) -> Verified:
     guarded = guard_fp16(convert(plan.graph, plan), checker, samples)
-    graph = mend(guarded.graph, plan.shapes, plan.release)
+    files, graph, net = build(guarded.graph, plan)
+    return Verified(method, plan, files, graph, checker.score(net, samples), guarded, net)
+
+
+def build(converted: Graph, plan: Plan) -> tuple[tuple[bytes, bytes], Graph, RememberingNet]:
+    """The files, the graph that is read back from them, and stock ncnn with them loaded."""
+    graph = mend(converted, plan.shapes, plan.release)
     _rename_blobs(graph, plan.rescaled, "rescaled")
     _rename_blobs(graph, set(filter(plan.graph.has_blob, int8_blobs(graph))), "int8")
     files = encode_ncnn(graph, fp16=True)
     graph = read_ncnn(*files)
     # The wheel has no place for some custom layers.
-    runner = graph if missing_layer(graph) else StockNet(graph, files=files)
-    return Verified(method, plan, files, graph, checker.score(runner, samples), guarded)
+    net = Net(graph, threads=1) if missing_layer(graph) else StockNet(graph, files=files)
+    return files, graph, RememberingNet(net)
 
 
 def _rename_blobs(graph: Graph, blobs: Container[str], suffix: str) -> None:
@@ -65,9 +86,10 @@ def _rename_blobs(graph: Graph, blobs: Container[str], suffix: str) -> None:
 
 def select(
     problem: Problem, techniques: Sequence[Technique], checker: Checker, held_back: Samples
-) -> tuple[Verified, dict[str, float]]:
-    """The first of `auto`'s plans that is sound, or a clearly better baseline; and all scores."""
-    best = max(_until_sound(problem, techniques, checker, held_back), key=_overall)
+) -> Selection:
+    """The first of `auto`'s plans that is sound, or a clearly better baseline."""
+    search = Search(problem, techniques)
+    point, best = max(_until_sound(search, checker, held_back), key=lambda x: _overall(x[1]))
     plans = {name: plan_by(problem, name) for name in BASELINES}
     models = {name: convert(x.graph, x) for name, x in plans.items() if x.int8_layers}
     scores = {name: x.overall_db for name, x in checker.scores(models, held_back).items()}
@@ -78,16 +100,31 @@ def select(
         again = checker.scores({"auto": best.graph, name: models[name]}, fitted)
         if again[name].overall_db > again["auto"].overall_db + settings.BASELINE_MARGIN_DB:
             best = verify(name, plans[name], checker, held_back)
-    return best, scores | {best.method: _overall(best)}
+    curve = [
+        curve_point(x, x is point and best.method == "auto") for x in thinned(search.curve, point)
+    ]
+    return Selection(best, scores | {best.method: _overall(best)}, curve)
+
+
+def thinned(curve: Sequence[Point], keep: Point | None = None) -> list[Point]:
+    """Evenly spread points, with both ends."""
+    steps = _MOST_POINTS - 1
+    wanted = {step * (len(curve) - 1) // steps for step in range(_MOST_POINTS)}
+    return [point for index, point in enumerate(curve) if index in wanted or point is keep]
+
+
+def curve_point(point: Point, chosen: bool) -> CurvePoint:
+    expected = round(float(decibels(1, point.noise)), 2)
+    return CurvePoint(round(float(point.time), 4), int(point.bytes), expected, chosen)
 
 
 def _until_sound(
-    problem: Problem, techniques: Sequence[Technique], checker: Checker, held_back: Samples
-) -> Iterator[Verified]:
-    for number, (_, plan) in enumerate(Search(problem, techniques).plans()):
+    search: Search, checker: Checker, held_back: Samples
+) -> Iterator[tuple[Point, Verified]]:
+    for number, (point, plan) in enumerate(search.plans()):
         if number and not plan.int8_layers:
             return
-        yield (verified := verify("auto", plan, checker, held_back))
+        yield point, (verified := verify("auto", plan, checker, held_back))
         if _overall(verified) >= settings.SOUND_DB:
             return
 

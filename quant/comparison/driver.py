@@ -21,12 +21,13 @@ from ..record import saved_preprocessing
 from ..reports.findings import Findings, ModelFacts, check_limits
 from ..reports.summary import summarize
 from ..tasks import choose_task
-from ..tasks.metrics import Metric, Notice, Verdict
+from ..tasks.metrics import Notice, Verdict
 from ..tasks.probes import by_detail, run_probes
 from ..tasks.task import CONFIDENCE, Labels, Panel, Task, TaskContext, TaskOptions
 from .checks import InputObserver, model_notices
-from .evaluation import ENGINES, Runner, ScoringJob, Totals
+from .evaluation import ENGINES, Runner, ScoringJob, Totals, figures_of
 from .pair import LoadedModel, Pair
+from .speed import measure_speed
 
 
 class Comparison(Findings):
@@ -57,6 +58,7 @@ def compare(
     carry: Carry | None = None,
     layers: bool = False,
     engine: str = "ncnnq",
+    timed: bool = False,
     fail_under: Mapping[str, float] | None = None,
     threads: int | None = None,
     scheduler: Any = None,
@@ -69,9 +71,11 @@ def compare(
     Without `labels`, the float model is the reference. With `layers`, each int8 layer is measured
     too. `preprocessing` defaults to what `quantize` saved beside the int8 model. `titles` names
     the two models in the result, in place of their paths. With `carry`, each model streams with
-    its own states.
+    its own states. With `timed`, both are timed briefly in stock ncnn, on one thread unless
+    `threads` is given.
     """
-    engine, threads = choose("the engine", engine, ENGINES), thread_count(threads)
+    engine = choose("the engine", engine, ENGINES)
+    timed_threads, threads = threads, thread_count(threads)
     options = TaskOptions(task, names, decoder, anchors, confidence)
     original, quantized = LoadedModel.of(float_model), LoadedModel.of(int8_model)
     pair = Pair.of(original, quantized)
@@ -98,14 +102,12 @@ def compare(
     observer = InputObserver(pair.int8_graph, order)
     # This also compiles the int8 model, which must not count as its time.
     (totals,) = map_samples(ScoringJob(trial, chosen, observer).score, samples[:1], 1)
-    check_limits(fail_under or {}, _figures(chosen, totals, pair))
-    # The wheel holds the GIL, so it spreads each sample over the threads itself.
-    alone = engine == "ncnn" and not scheduler
-    runner = trial if engine == "ncnnq" else Runner(pair, engine, threads if alone else 1)
+    check_limits(fail_under or {}, figures_of(chosen, totals, pair))
+    runner = trial if engine == "ncnnq" else Runner(pair, engine)
     job = ScoringJob(
         runner, chosen, observer, frozenset(filter(samples.follows, range(len(samples))))
     )
-    with workers(scheduler, 1 if alone else threads) as (executor, count):
+    with workers(scheduler, threads) as (executor, count):
         totals = map_merge(
             job.score_chunk, Totals.merge, samples, count, progress, "comparing", executor=executor
         )
@@ -114,7 +116,7 @@ def compare(
         from .layers.blame import analyse_layers
 
         analysis = analyse_layers(pair, samples.subset(order), threads, progress)
-    figures = _figures(chosen, totals, pair)
+    figures = figures_of(chosen, totals, pair)
     verdict = chosen.verdict({figure.name: figure for figure in figures})
     warnings = [
         *observer.notices(totals.counts),
@@ -127,6 +129,8 @@ def compare(
         verdict = Verdict("poor", f"The {message}")
     times = 1e3 * np.median(totals.counts["seconds"], axis=0)
     titles = titles or (original.path or "float model", quantized.path or "int8 model")
+    graphs = pair.float_graph, pair.int8_graph
+    inputs = first.inputs, pair.int8_inputs(first.inputs)
     return Comparison(
         verdict=verdict,
         warnings=warnings,
@@ -135,13 +139,14 @@ def compare(
         engine=engine,
         samples=len(samples),
         preprocessing=samples.preprocessing,
-        float_model=_facts(titles[0], original, first.inputs, times[0]),
-        int8_model=_facts(titles[1], quantized, pair.int8_inputs(first.inputs), times[1]),
+        float_model=_facts(titles[0], original, inputs[0], times[0]),
+        int8_model=_facts(titles[1], quantized, inputs[1], times[1]),
         figures=figures,
         outputs=totals.outputs(pair.measured),
         worst=[example for _, example in totals.worst],
         analysis=analysis,
         draw=partial(_draw, trial if samples.carry else runner, chosen, samples),
+        speed=measure_speed(graphs, inputs, timed_threads) if timed else None,
         limits=dict(fail_under or {}),
     )
 
@@ -151,16 +156,6 @@ def saved_for(pair: Pair, quantized: LoadedModel) -> dict[str, Any]:
     saved = saved_preprocessing(quantized.path) if quantized.path else {}
     inputs = {name: pair.int8_names[name] for name in pair.float_graph.input_names}
     return {name: saved[theirs] for name, theirs in inputs.items() if theirs in saved}
-
-
-def _figures(task: Task, totals: Totals, pair: Pair) -> list[Metric]:
-    outputs = totals.outputs(pair.measured)
-    which = " of the worst output" if len(outputs) > 1 else ""
-    return [
-        *task.metrics(totals.counts),
-        Metric("sqnr_db", f"SQNR{which}", min(x.sqnr_db for x in outputs), "dB"),
-        Metric("cosine", f"cosine{which}", min(x.cosine for x in outputs), "cosine"),
-    ]
 
 
 def _facts(

@@ -1,7 +1,7 @@
 """Running both models over the samples, and adding up how they differ."""
 
 import time
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import reduce
 from typing import Any
@@ -10,6 +10,7 @@ import numpy as np
 
 from ...runtime.errors import ModelError
 from ...runtime.execution.ncnn_wheel import StockNet
+from ...runtime.execution.remembering import RememberingNet
 from ...runtime.layer import Array
 from ...runtime.net import Net
 from ..analysis.errors import finite, measure_errors
@@ -17,7 +18,7 @@ from ..analysis.metrics import cosine, decibels
 from ..data.streams import StreamRunner
 from ..parallel.mapping import Sample
 from ..reports.findings import Example, OutputError
-from ..tasks.metrics import Counts
+from ..tasks.metrics import Counts, Metric
 from ..tasks.probes import Outputs
 from ..tasks.task import Task
 from .checks import InputObserver
@@ -33,18 +34,18 @@ class Runner:
 
     pair: Pair
     engine: str
-    # For one sample.
-    threads: int = 1
+    # The float and the int8 model, if they are loaded already.
+    nets: Sequence[Net | StockNet | RememberingNet] = ()
 
     def __post_init__(self) -> None:
         kind = StockNet if self.engine == "ncnn" else Net
-        self.nets = [kind(x, self.threads) for x in (self.pair.float_graph, self.pair.int8_graph)]
+        self.nets = self.nets or [kind(x, 1) for x in (self.pair.float_graph, self.pair.int8_graph)]
         carry, names = self.pair.carry, self.pair.int8_names
         theirs = {names[state]: names[blob] for state, blob in carry.items()}
         self.streams = list(map(StreamRunner, self.nets, (carry, theirs)))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Runner, (self.pair, self.engine, self.threads)
+        return Runner, (self.pair, self.engine)
 
     def run_float(self, inputs: Mapping[str, Array], follows: bool = False) -> Outputs:
         results = _run(self.streams[0], inputs, self.pair.fetched, follows)
@@ -105,11 +106,21 @@ class Totals:
         return [OutputError(name, cosine(*x), decibels(x[0], x[2]), peak) for name, x, peak in rows]
 
 
+def figures_of(task: Task, totals: Totals, pair: Pair) -> list[Metric]:
+    outputs = totals.outputs(pair.measured)
+    which = " of the worst output" if len(outputs) > 1 else ""
+    return [
+        *task.metrics(totals.counts),
+        Metric("sqnr_db", f"SQNR{which}", min(x.sqnr_db for x in outputs), "dB"),
+        Metric("cosine", f"cosine{which}", min(x.cosine for x in outputs), "cosine"),
+    ]
+
+
 @dataclass
 class ScoringJob:
     runner: Runner
     task: Task
-    observer: InputObserver
+    observer: InputObserver | None = None
     # The positions of the samples that go on from the one before.
     following: frozenset[int] = frozenset()
 
@@ -128,5 +139,6 @@ class ScoringJob:
         sqnr = min(decibels(signal, noise) for signal, _, noise in errors.energies)
         example = Example(sample.position, sample.name, sqnr, score.note)
         counts = score.counts | {"seconds": [seconds], "non_finite": int(bool(errors.non_finite))}
-        counts |= self.observer.observe(sample.position, pair.int8_inputs(sample.inputs))
+        if self.observer:
+            counts |= self.observer.observe(sample.position, pair.int8_inputs(sample.inputs))
         return Totals(errors.energies, errors.peaks, counts, [(score.harm, example)])

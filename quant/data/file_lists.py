@@ -68,10 +68,11 @@ def _folder_files(folder: Path) -> list[Path]:
 def _listed_files(path: Path) -> list[Path]:
     if path.is_file() and path.stat().st_size > MAX_LIST_BYTES:
         raise DataError(f"{path}: too large for a list of files (over {MAX_LIST_BYTES:,} bytes)")
-    files = []
+    # A list that was written for a folder above it also works from elsewhere.
+    files, folders = [], [Path(), path.parent, *path.absolute().parents[1:]]
     for _, line in read_lines(path, "list of files"):
         bare = _NOTE.sub("", line).strip('"').replace("\\", "/")
-        places = (folder / name for name in (line, bare) for folder in (Path(), path.parent))
+        places = (folder / name for name in (line, bare) for folder in folders)
         # Unlike Path.is_file, os.path.isfile does not raise for a name that is too long.
         found = next(filter(os.path.isfile, places), None)
         if found or not line.startswith("#"):

@@ -199,9 +199,11 @@ def _by_line(lines: Lines, source: StrPath, free_text: bool) -> Iterator[tuple[s
 def _in_order(labels: list[Label], samples: Samples, source: StrPath) -> list[Label]:
     if samples.skipped:
         raise DataError(f"{source}: labels without file names do not go with skipped samples")
+    if len(samples) != len(labels) == len(samples.whole):
+        return [labels[position] for position in samples.whole.positions_of(samples)]
     if len(labels) != len(samples):
         raise DataError(
-            f"{source}: {len(labels)} labels without file names, for {len(samples)} samples. "
+            f"{source}: {len(labels)} labels without file names, for {len(samples.whole)} samples. "
             "Give one for each sample, or lines of FILE LABEL."
         )
     return labels

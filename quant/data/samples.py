@@ -90,7 +90,16 @@ class Samples:
         return before is not None and (before.stream, before.step + 1) == (state.stream, state.step)
 
     def subset(self, indices: Iterable[int]) -> "Samples":
-        return replace(self, rows=[self.rows[n] for n in indices], _whole=self._whole or self)
+        return replace(self, rows=[self.rows[n] for n in indices], _whole=self.whole)
+
+    @property
+    def whole(self) -> "Samples":
+        return self._whole or self
+
+    def positions_of(self, part: "Samples") -> list[int]:
+        """Where the samples of a subset lie among these."""
+        positions = {id(row): index for index, row in enumerate(self.rows)}
+        return [positions[id(row)] for row in part.rows]
 
     def canonical(self) -> "Samples":
         """Sorted by file, so that a list's order does not matter. Arrays keep their order."""
@@ -114,8 +123,7 @@ class Samples:
 
     def check_readable(self, threads: int | None = None) -> None:
         """Raise one error that lists every unreadable file of the whole set, if there is any."""
-        whole = self._whole or self
-        if faults := [fault for faults in whole._faults(threads) for fault in faults]:
+        if faults := [fault for faults in self.whole._faults(threads) for fault in faults]:
             raise _unreadable(faults, "Mend or remove them, or go on with --skip-bad.")
 
     def readable(self, threads: int | None = None) -> "Samples":

@@ -17,12 +17,14 @@ _FEW = 12
 _FEWEST_COPIES, _MOST_COPIES = 40, 100
 
 
-def hold_back(samples: Samples) -> tuple[Samples, Samples]:
+def hold_back(samples: Samples, strict: bool = False) -> tuple[Samples, Samples]:
     """The samples to fit on, and those to check on. A single sample has to serve for both."""
     if samples.carry:
         return _hold_back_stretches(samples)
     fewest = 3 if len(samples) >= 8 else 1
-    held = spread(len(samples), min(max(len(samples) // 6, fewest), _MOST_HELD_BACK))
+    count = min(max(len(samples) // 6, fewest), _MOST_HELD_BACK)
+    # A requirement is decided on them, which takes more evidence than a check does.
+    held = spread(len(samples), min(2 * count, len(samples) // 2 or 1) if strict else count)
     fitted = sorted(set(range(len(samples))) - set(held)) or held
     return samples.subset(fitted), samples.subset(held)
 
@@ -68,7 +70,9 @@ class Split:
         return {name: x.shape for name, x in self.few[0].items()}
 
 
-def split_samples(samples: Samples, holds_back: bool, threads: int | None = None) -> Split:
+def split_samples(
+    samples: Samples, holds_back: bool, threads: int | None = None, strict: bool = False
+) -> Split:
     """With `holds_back`, the check's samples are not fitted, and narrow sets get varied copies."""
     samples = samples.canonical()
     try:
@@ -76,7 +80,7 @@ def split_samples(samples: Samples, holds_back: bool, threads: int | None = None
     except UnreadableError:
         samples.check_readable(threads)
         raise
-    fitted, held_back = hold_back(samples)
+    fitted, held_back = hold_back(samples, strict)
     fitted, checked, notes = fitted if holds_back else samples, held_back, []
     count, flaw = len(fitted), narrowness(few, samples.preprocessing)
     if len(samples) == 1:

@@ -9,6 +9,7 @@ import numpy as np
 
 from ...runtime.errors import DataError, ModelError, suggestion
 from ...runtime.execution.ncnn_wheel import StockNet
+from ...runtime.execution.remembering import RememberingNet
 from ...runtime.graph import Graph
 from ...runtime.layer import Array
 from ...runtime.net import Net
@@ -114,8 +115,10 @@ def _streamed(rows: list[Row], number: int, net: Net, carry: Carry, spool: Spool
 class StreamRunner:
     """Runs consecutive samples with the model's own states, so that its errors build up."""
 
-    def __init__(self, net: Net | StockNet, carry: Carry) -> None:
-        self.net, self.carry = net, carry
+    def __init__(self, net: Net | StockNet | RememberingNet, carry: Carry) -> None:
+        # A step's result depends on the steps before it, so it cannot be remembered.
+        self.net = net.net if carry and isinstance(net, RememberingNet) else net
+        self.carry = carry
         self._states: dict[str, Array] = {}
 
     def run(

@@ -6,11 +6,12 @@ from collections.abc import Collection, Mapping
 import numpy as np
 
 from ...runtime.compatibility.releases import BLOCKS_RELEASE
-from ...runtime.errors import ModelError
+from ...runtime.errors import ModelError, counted
 from ...runtime.graph import Graph
 from ...runtime.layer import Layer
 from ...runtime.layers.blocks import BlockMatrix, BlockQuantizable, in_layout
 from ...runtime.layers.matrix import Gemm
+from ..plan.decisions import float_lines
 
 Fitted = dict[BlockQuantizable, list[BlockMatrix]]
 
@@ -62,8 +63,8 @@ def describe_blocks(graph: Graph, reasons: Mapping[str, str] | None = None) -> l
     release = f"the sources before {BLOCKS_RELEASE}" if blocked[0].tags_blocks else BLOCKS_RELEASE
     reasons = float_reasons(graph) if reasons is None else reasons
     return [
-        *(f"{form}: {count} layers" for form, count in sorted(counts.items())),
-        *(f"float: {name}: {reason}" for name, reason in reasons.items()),
+        *(f"{form}: {counted(count, 'layer')}" for form, count in sorted(counts.items())),
+        *float_lines(reasons),
         f"note: the layout is that of ncnn {release}; see --ncnn. Earlier releases cannot run it.",
     ]
 

@@ -19,7 +19,7 @@ from ...runtime.layers.blocks import BITS, BLOCK_SIZES, BlockFormat, BlockMatrix
 from ...runtime.layers.joining import MemoryData
 from ...runtime.layers.matrix import Gemm
 from ...runtime.layers.recurrent import Embed
-from ...runtime.net import Model, Net, as_graph
+from ...runtime.net import Model, as_graph
 from ...runtime.threads import thread_count
 from ..analysis.metrics import decibels, energy
 from ..data.samples import Data, Preprocess, Samples, open_samples
@@ -29,7 +29,8 @@ from ..parallel.mapping import Progress, Sample
 from ..plan.decisions import check_float, matching_layers, with_unique_names
 from ..plan.plan import Plan
 from ..quantized import Quantized, check_output
-from ..record import Record, sha256
+from ..recipe import Recipe, as_texts
+from ..record import Record, provenance, sha256
 from ..tasks.language import Language
 from ..tasks.metrics import Counts, Metric
 from ..tasks.probes import Probe
@@ -88,10 +89,10 @@ def quantize_weights(
     samples = Samples([])
     if data is not None:
         samples = open_samples(data, source, preprocessing, threads=threads)
+    sources = model_files(source.path) if source.path else []
     if output is not None:
-        sources = [] if isinstance(model, Graph | Net) else model_files(model)
         check_output(output, source.path, [*sources, *samples.files])
-    patterns = [keep_float] if isinstance(keep_float, str) else keep_float
+    patterns = as_texts(keep_float)
     kept = matching_layers(original, patterns)
     graph = mend(_prepared(original, kept), release=BLOCKS_RELEASE)
     formats = {layer: usual for layer in block_layers(graph) if layer.name not in kept}
@@ -109,6 +110,16 @@ def quantize_weights(
         del fitted
         written = read_ncnn(*files)
         sqnr, metrics = _check(original, written, held_back, progress)
+    recipe = Recipe.of(
+        model=model,
+        data=data,
+        weight_bits=bits,
+        block=block,
+        max_size=None if max_size is None else f"{max_size:.0f}",
+        method=method,
+        keep_float=patterns,
+        ncnn=ncnn,
+    )
     record = Record(
         version=1,
         preprocessing=samples.preprocessing,
@@ -123,6 +134,8 @@ def quantize_weights(
         sha256={"param": sha256(files[0]), "bin": sha256(files[1])},
         oldest_release=parse_release(ncnn) if tagged else BLOCKS_RELEASE,
         float_layers=float_reasons(written, kept),
+        metrics={metric.name: metric.value for metric in metrics},
+        **provenance(sources, recipe),
     )
     result = BlockQuantized(
         written, Plan(original, {}, {}), record, held_back, *files, metrics, source=source.path

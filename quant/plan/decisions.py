@@ -12,6 +12,7 @@ from ...runtime.graph import Graph
 from ...runtime.layer import LAYER_TYPES, Array, Layer
 from ...runtime.layers.primitives import INT8_MAX
 from ...runtime.layers.weighted import MAX_WEIGHT_SCALE, Quantizable, Weighted
+from ..data.labels import some
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,6 +69,21 @@ def plannable_layers(graph: Graph) -> list[Layer]:
                 "them apart. Rename them in the .param, or use `ncnnq quantize`."
             )
     return layers
+
+
+def group_reasons(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    """The names of the float layers by their reason, from the commonest on."""
+    groups: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        # Each layer that is too noisy has its own figure.
+        shared = "int8 costs too much accuracy" if reason.endswith(" dB") else reason
+        groups.setdefault(shared, []).append(name)
+    return dict(sorted(groups.items(), key=lambda item: -len(item[1])))
+
+
+def float_lines(reasons: Mapping[str, str]) -> list[str]:
+    """A line for each reason, with its first few layers."""
+    return [f"float: {some(names)}: {reason}" for reason, names in group_reasons(reasons).items()]
 
 
 def with_unique_names(graph: Graph) -> Graph:

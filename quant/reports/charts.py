@@ -9,8 +9,10 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
+from ..record import CurvePoint
 from .findings import LayerError
 
+_GREEN = "#17753a"
 _BLUE, _ORANGE, _RED, _GREY = "#2f6fb3", "#e08a1e", "#c9302c", "#9aa5b1"
 # Above this, a layer is as good as exact, and would only squeeze the others together.
 _MOST_DB = 60
@@ -54,8 +56,44 @@ def network_chart(layers: Sequence[LayerError]) -> bytes:
             axes.grid(axis="y")
             axes.set_axisbelow(True)
         figure.align_ylabels()
-        buffer = io.BytesIO()
-        figure.savefig(buffer, format="svg", metadata={"Date": None})
+        return _svg(figure)
+
+
+def curve_charts(curve: Sequence[CurvePoint]) -> Iterator[bytes]:
+    """Two SVGs of the trade-off: the expected accuracy against time, and against size."""
+    accuracy = np.array([min(point.expected_db, _MOST_DB) for point in curve])
+    costs = {
+        "estimated time on the target (% of float)": [100 * point.time for point in curve],
+        "size of the weights (MB)": [point.bytes / 1e6 for point in curve],
+    }
+    marks: list[tuple[str, list[bool], dict[str, Any]]] = [
+        ("a choice of layers", [True for _ in curve], {"marker": ".", "color": _BLUE}),
+        ("tried: enough", [x.meets is True for x in curve], {"marker": "o", "color": _GREEN}),
+        ("tried: too low", [x.meets is False for x in curve], {"marker": "X", "color": _RED}),
+        (
+            "written",
+            [point.chosen for point in curve],
+            {"marker": "o", "ms": 15, "mew": 2.5, "mfc": "none", "color": _ORANGE},
+        ),
+    ]
+    for title, values in costs.items():
+        with matplotlib.rc_context(_STYLE):
+            figure = Figure(figsize=(5.6, 3.4), layout="constrained")
+            axes = figure.subplots()
+            for label, shown, style in marks:
+                if any(shown):
+                    axes.plot(np.array(values)[shown], accuracy[shown], ls="", label=label, **style)
+            axes.set(xlabel=title, ylabel="expected SQNR (dB)\nhigher is better")
+            axes.margins(0.08)
+            axes.grid()
+            axes.legend(frameon=False, ncols=2, loc="lower left", bbox_to_anchor=(0, 1))
+            chart = _svg(figure)
+        yield chart
+
+
+def _svg(figure: Figure) -> bytes:
+    buffer = io.BytesIO()
+    figure.savefig(buffer, format="svg", metadata={"Date": None})
     return buffer.getvalue()
 
 

@@ -1,7 +1,7 @@
 """What a comparison found, as data."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +10,7 @@ from msgspec import Struct, to_builtins
 from ...runtime.errors import DataError, suggestion
 from ...runtime.json_files import to_json
 from ...runtime.preprocess import Preprocessing
+from ..record import CurvePoint
 from ..tasks.metrics import Metric, Notice, Verdict
 from ..tasks.task import Panel
 
@@ -21,11 +22,27 @@ class ModelFacts(Struct, frozen=True):
     name: str
     # Of the model's files, or else of its weights in memory.
     bytes: int
-    # The median time for one sample.
+    # The median time for one sample in the comparison's engine, while others run.
     milliseconds: float
     int8_layers: int
     # The share of the multiply-adds that run in int8, from 0 to 1.
     int8_share: float
+
+
+class Speed(Struct, frozen=True):
+    """The medians for one sample in stock ncnn on this CPU, with its default options."""
+
+    float_milliseconds: float
+    int8_milliseconds: float
+    threads: int
+    # For a model that is meant for another processor: how many times as quick its cost model
+    # expects int8 to be.
+    target: str | None = None
+    estimated_speedup: float | None = None
+
+    @property
+    def speedup(self) -> float:
+        return self.float_milliseconds / self.int8_milliseconds
 
 
 class OutputError(Struct, frozen=True):
@@ -107,6 +124,9 @@ class Findings:
     draw: Callable[[int], list[Panel]] = field(compare=False)
     # The least value that each of some metrics must have.
     limits: Mapping[str, float] = field(default_factory=dict)
+    speed: Speed | None = None
+    # The trade-off that `quantize` chose from.
+    curve: Sequence[CurvePoint] = ()
 
     @property
     def metrics(self) -> dict[str, float | None]:
@@ -114,16 +134,10 @@ class Findings:
 
     @property
     def failures(self) -> list[str]:
-        """A line for each metric that is under its limit, or undefined."""
-        return [
-            f"{figure.name} is {figure.text}, but must be at least {figure.spell(limit)}"
-            for figure in self.figures
-            if (limit := self.limits.get(figure.name)) is not None
-            and (figure.value is None or figure.value < limit)
-        ]
+        return failures(self.limits, self.figures)
 
     def to_dict(self) -> dict[str, Any]:
-        in_other_form = ("figures", "draw", "limits")
+        in_other_form = ("figures", "draw", "limits", "curve")
         content = {"version": VERSION, "failures": self.failures, "metrics": self.metrics}
         content |= {key: x for key, x in vars(self).items() if key not in in_other_form}
         content["intervals"] = {x.name: list(x.interval) for x in self.figures if x.interval}
@@ -133,13 +147,23 @@ class Findings:
         return to_json(self.to_dict())
 
 
+def failures(limits: Mapping[str, float], figures: Iterable[Metric]) -> list[str]:
+    """A line for each metric that is under its limit, or undefined."""
+    return [
+        f"{figure.name} is {figure.text}, but must be at least {figure.spell(limit)}"
+        for figure in figures
+        if (limit := limits.get(figure.name)) is not None
+        and (figure.value is None or figure.value < limit)
+    ]
+
+
 def check_limits(limits: Mapping[str, float], figures: list[Metric]) -> None:
     """Refuse a limit that could never be tested. Only figures of which more is better have one."""
     names = [figure.name for figure in figures if figure.unit in ("%", "points", "dB", "cosine")]
     for name, limit in limits.items():
         if name not in names:
             raise DataError(
-                f"there is no metric {name} to fail under{suggestion(name, names)}. "
+                f"there is no metric {name} to set a limit on{suggestion(name, names)}. "
                 f"With this task and these labels there are: {', '.join(names)}"
             )
         if not math.isfinite(limit):

@@ -9,9 +9,16 @@ import jinja2
 from PIL.Image import Image
 
 from ...runtime.errors import counted
-from .charts import histogram_charts, histogram_range, network_chart
+from .charts import curve_charts, histogram_charts, histogram_range, network_chart
 from .findings import Findings
-from .summary import crop_note, keep_float_advice, spell_db
+from .summary import (
+    crop_note,
+    describe_estimate,
+    describe_speed,
+    keep_float_advice,
+    spell_db,
+    time_title,
+)
 
 
 def render_page(result: Findings) -> str:
@@ -34,6 +41,9 @@ def render_page(result: Findings) -> str:
         result=result,
         analysis=result.analysis,
         advice=result.analysis and keep_float_advice(result.analysis),
+        speed=result.speed and [describe_speed(result.speed), *describe_estimate(result.speed)],
+        time_title=time_title(result.engine),
+        curve_charts=len(result.curve) > 1 and list(curve_charts(result.curve)),
         numbered=list(enumerate(layers, start=1)),
         network_chart=layers and network_chart(layers),
         histograms=list(histogram_charts(layers)),

@@ -3,9 +3,11 @@
 from ...runtime.errors import counted
 from ..tasks.metrics import Metric
 from .columns import format_table
-from .findings import Findings, LayerAnalysis, ModelFacts
+from .findings import Findings, LayerAnalysis, ModelFacts, Speed
 
 _MOST_LAYERS = 10
+# A brief timing cannot tell speeds apart that are nearer than this.
+_SAME_SPEED = 1.03
 
 
 def summarize(result: Findings) -> str:
@@ -17,7 +19,8 @@ def summarize(result: Findings) -> str:
     ]
     blocks = [
         f"{counted(result.samples, 'sample')}, task {result.task}{details}, engine {result.engine}",
-        format_table(("model", "", "size", "time", "int8"), models, "<<>><"),
+        *([describe_speed(result.speed)] if result.speed else []),
+        format_table(("model", "", "size", time_title(result.engine), "int8"), models, "<<>><"),
         format_table(("output", "cosine", "SQNR", "max error"), outputs, "<>>>"),
         _metrics(result.figures),
         *(_layers(result.analysis) if result.analysis and result.analysis.layers else []),
@@ -25,6 +28,37 @@ def summarize(result: Findings) -> str:
         f"verdict: {result.verdict.grade}. {result.verdict.reason}",
     ]
     return "\n\n".join(blocks)
+
+
+def time_title(engine: str) -> str:
+    return "time while scoring" if engine == "ncnn" else "time in ncnnq's own runtime"
+
+
+def describe_speedup(speedup: float) -> str:
+    if speedup >= _SAME_SPEED:
+        return f"int8 is {speedup:.2f}x as fast as float"
+    if speedup > 1 / _SAME_SPEED:
+        return "int8 is no faster than float"
+    return f"int8 is SLOWER than float ({speedup:.2f}x)"
+
+
+def describe_speed(speed: Speed) -> str:
+    return (
+        f"In stock ncnn on this CPU, {describe_speedup(speed.speedup)}: "
+        f"{speed.int8_milliseconds:.2f} ms against {speed.float_milliseconds:.2f} ms, "
+        f"on {counted(speed.threads, 'thread')}."
+    )
+
+
+def describe_estimate(speed: Speed) -> list[str]:
+    """What a model for another processor is expected to do there."""
+    if not speed.estimated_speedup:
+        return []
+    place = "a phone's GPU" if speed.target == "vulkan" else "an ARM phone"
+    lines = [f"On {place}, by an estimate, {describe_speedup(speed.estimated_speedup)}."]
+    if speed.speedup < 1:
+        lines.append("If the model is meant for a PC, add --target x86.")
+    return lines
 
 
 def _model(facts: ModelFacts) -> list[str]:

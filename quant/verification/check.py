@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...runtime.execution.ncnn_wheel import StockNet
+from ...runtime.execution.remembering import RememberingNet
 from ...runtime.graph import Graph
 from ...runtime.layer import Array
 from ...runtime.net import Net
@@ -33,17 +33,21 @@ class Checker:
     outputs: list[str]
     threads: int | None = None
     progress: Progress | None = None
+    # The original, if it has run already.
+    reference: RememberingNet | None = None
 
     def __post_init__(self) -> None:
-        self._reference = Net(self.original, threads=1)
+        self._reference = self.reference or RememberingNet(Net(self.original, threads=1))
         self._blobs = list(dict.fromkeys([*self.scorer.blobs, *self.outputs]))
 
-    def score(self, model: Graph | StockNet, samples: Samples) -> Score:
+    def score(self, model: Graph | RememberingNet, samples: Samples) -> Score:
         return self.scores({"": model}, samples)[""]
 
-    def scores(self, models: Mapping[str, Graph | StockNet], samples: Samples) -> dict[str, Score]:
+    def scores(
+        self, models: Mapping[str, Graph | RememberingNet], samples: Samples
+    ) -> dict[str, Score]:
         """A Graph runs in ncnnq's runtime. Each model carries its own states."""
-        nets = [x if isinstance(x, StockNet) else Net(x, threads=1) for x in models.values()]
+        nets = [Net(x, threads=1) if isinstance(x, Graph) else x for x in models.values()]
         runners = [StreamRunner(net, samples.carry) for net in nets]
         blobs, scorer, parts = self._blobs, self.scorer, len(self.scorer.blobs)
 

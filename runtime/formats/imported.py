@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..errors import DataError, suggestion
+from ..errors import DataError, counted, suggestion
 from ..graph import Graph
 from ..layer import Array, Shape
 from ..layers.axes import AXIS_LETTERS
@@ -82,7 +82,7 @@ def constant_in_shape(name: str, value: Array, shape: Sequence[int | None]) -> A
             return value.reshape([dim or -1 for dim in shape])
     wanted = ",".join(str(dim or "any") for dim in shape[::-1]) or "1"
     raise DataError(
-        f"the input {name} has the shape {wanted}: {value.size} value(s) do not fill it"
+        f"the input {name} has the shape {wanted}: {counted(value.size, 'value')} cannot fill it"
     )
 
 

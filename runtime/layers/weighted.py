@@ -6,6 +6,7 @@ from typing import Self
 
 import numpy as np
 
+from ..errors import counted
 from ..layer import Array, Floats, Int, Layer, PartialShape, Shape, Weight
 from .activations import FUSED
 from .primitives import INT8_MAX, multiply_add, quantize
@@ -70,7 +71,7 @@ class Weighted(Layer):
         if math.prod(self.weight_shape) != self.weight_data_size or self.num_output % self.groups:
             raise self.error(
                 f"{self.weight_data_size} weights do not make {self.num_output} filters "
-                f"with kernel {self.kernel} in {self.groups} group(s)"
+                f"with kernel {self.kernel} in {counted(self.groups, 'group')}"
             )
 
     def weight_layout(self) -> list[Weight]:

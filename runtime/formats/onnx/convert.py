@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from onnx import NodeProto
 
-from ...errors import ModelError
+from ...errors import ModelError, counted
 from ..builder import (
     Builder,
     Inexpressible,
@@ -125,7 +125,7 @@ class _Walk:
         names: dict[tuple[str, str], list[str]] = {}
         for node, reason in self.obstacles:
             names.setdefault((operator_of(node), reason), []).append(name_of(node))
-        lines = [f"{len(self.obstacles)} node(s) cannot be converted:"]
+        lines = [f"{counted(len(self.obstacles), 'node')} cannot be converted:"]
         lines += [f"  {kind}: {why}: {', '.join(nodes)}" for (kind, why), nodes in names.items()]
         if settings := self._settings():
             options = " ".join(f"--constant {ncnn_name(name)}=VALUE" for name in settings)

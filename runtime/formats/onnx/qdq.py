@@ -9,7 +9,7 @@ from onnx import NodeProto, helper
 
 from ...compatibility.rule import Context
 from ...compatibility.rules import INPUT_SCALE_OVERFLOWS, WINOGRAD_OVERFLOWS
-from ...errors import ModelError
+from ...errors import ModelError, counted
 from ...graph import Graph
 from ...layer import Array
 from ...layers.primitives import INT8_MAX
@@ -83,7 +83,8 @@ def carry_over(
     note = f"QDQ model: the int8 scales of {len(scales)} of {len(quantized)} layers carry over"
     if len(scales) < len(quantized):
         note += "; the rest is dequantized, for `ncnnq quantize` to recalibrate"
-    return scales, note + "".join(f"\n  {n} layer(s): {reason}" for reason, n in reasons.items())
+    lines = (f"  {counted(count, 'layer')}: {reason}" for reason, count in reasons.items())
+    return scales, "\n".join([note, *lines])
 
 
 def _scales(layer: Quantizable, stored: Quantized) -> StoredScales | str:
