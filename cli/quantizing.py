@@ -31,7 +31,8 @@ class QuantizeRun:
 
     def in_int8(self, scheduler: str | None) -> Quantized:
         # The samples have been read, and carry their states already.
-        keywords = self.recipe.keywords | self.task | {"carry": None, "skip_bad": False}
+        keywords = self.recipe.keywords | self.task
+        keywords.update(carry=None, skip_bad=False)
         with progress_bars() as progress:
             result = quantize(
                 self.source,

@@ -21,6 +21,7 @@ from ncnnq.runtime import write_ncnn
 ROOT = Path(__file__).resolve().parents[1]
 OUTPUT = Path("demo_output")
 PICTURES = OUTPUT / "pictures"
+REPORT = OUTPUT / "report.html"
 CALIBRATION = "calibration_data/images.txt"
 PRESET = ("--preset", "imagenet")
 
@@ -63,8 +64,9 @@ def main() -> None:
     run("ncnn2table", *files, CALIBRATION, table, "preset=imagenet", "method=kl")
     run("ncnn2int8", *files, kl, kl.with_suffix(".bin"), table)
     run("ncnnq", "quantize", model, "--data", CALIBRATION, *PRESET, "-o", auto)
-    for int8 in (kl, auto):
-        run("ncnnq", "compare", model, int8, "--data", PICTURES, *PRESET)
+    run("ncnnq", "compare", model, kl, "--data", PICTURES, *PRESET)
+    run("ncnnq", "compare", model, auto, "--data", PICTURES, "--html", REPORT)
+    print(f"\nOpen the report in a browser: {REPORT.resolve().as_uri()}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
+
 from ..runtime.errors import DataError, suggestion
 from ..runtime.files import StrPath
 from ..runtime.json_files import read_json
@@ -94,7 +96,7 @@ class Recipe(Options):
         known = {x.name: values[x.name] for x in fields(cls) if values.get(x.name) is not None}
         known |= {name: _text(known.get(name)) for name in ("model", "labels", "names", "decoder")}
         if not isinstance(anchors := known.get("anchors", ""), str):
-            known["anchors"] = ",".join(map(str, anchors))
+            known["anchors"] = ",".join(map(str, np.ravel(anchors)))
         if "ncnn" in known:
             known["ncnn"] = str(known["ncnn"])
         known["data"] = _sources(known.get("data"))
@@ -161,4 +163,7 @@ def read_recipe(path: StrPath) -> Recipe:
                 f"{path}: a recipe has no key {key}{suggestion(key, keys)}. "
                 f"Its keys are {', '.join(keys)}"
             )
-    return read_json(path, Recipe, "recipe")
+    recipe = read_json(path, Recipe, "recipe")
+    if recipe.preset and recipe.preprocessing:
+        raise DataError(f"{path}: a recipe takes a preset or preprocessing, not both")
+    return recipe

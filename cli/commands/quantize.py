@@ -9,6 +9,7 @@ import typer
 from ...quant.data.subset import MOST_SAMPLES
 from ...quant.recipe import Recipe
 from ...runtime.compatibility.releases import BLOCKS_RELEASE
+from ...runtime.files import StrPath
 from ...runtime.formats.load import model_files, model_path
 from ...runtime.json_files import to_json
 from ..app import LIMIT_MISSED, quietly
@@ -134,7 +135,7 @@ def quantize(
         saved = earlier.preprocessing(source.graph.input_names) if earlier else None
         most = None if labels else MOST_SAMPLES
         samples = inputs.open_samples(source.graph, data, saved, most=most, carry=carry)
-        read = [*samples.files, *data, *filter(None, [labels, task.names])]
+        read: list[StrPath] = [*samples.files, *data, *filter(None, [labels, task.names])]
         # A record may be written anew from itself, but a hand-written recipe must stay.
         read += [earlier.path] if earlier and not earlier.record else []
         check_output(output, source.graph.path, read, reports)

@@ -22,7 +22,9 @@ def test_models_are_timed_in_both_engines(tmp_path):
     result = CliRunner().invoke(app, ["bench", *paths, "--shape", "16,8,3", "--seconds", "0"])
     assert result.exit_code == 0, result.output
     assert re.findall(r"stem +Convolution +(\w+)", result.output) == ["float", "int8"]
-    assert re.search(r"int8\.param +ncnnq +[\d.]+ \([\d.]+x\) +ncnn +[\d.]+", result.output)
+    assert re.search(r"int8\.param +stock ncnn +[\d.]+ \([\d.]+x\) +ncnnq's own", result.output)
+    assert "on 1 thread\n" in result.output
+    assert "int8.param: in stock ncnn on this CPU, int8 is" in result.output
 
     result = CliRunner().invoke(app, ["bench", paths[0]])
     assert result.exit_code == 1

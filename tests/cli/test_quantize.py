@@ -1,5 +1,7 @@
 """`ncnnq quantize`."""
 
+import re
+
 import numpy as np
 import onnx
 import pytest
@@ -27,9 +29,13 @@ def folder(tmp_path, monkeypatch):
 def test_it_writes_and_reports(folder):
     result = invoke(app, "quantize", *USUAL, "-o", "q.param", "--keep-float=fc", "--html=q.html")
     assert result.exit_code == 0
-    for text in ("fc: kept float on request", "output out:", "multiply-adds", "MB", "fp16"):
+    for text in ("verdict: ", "In stock ncnn on this CPU", "by an estimate", "MB", "open q.html"):
         assert text in result.stdout
-    assert "fc" in (folder / "q.html").read_text(encoding="utf-8")
+    assert "1 (kept float on request)" in result.stdout
+    page = (folder / "q.html").read_text(encoding="utf-8")
+    int8 = {layer.name for layer in load_graph("q.param") if layer.is_int8}
+    assert set(re.findall(r'href="#layer-\d+">(\w+)<', page)) == int8 != set()
+    assert "In stock ncnn on this CPU" in page
     settings = saved_preprocessing("q.param")["data"]
     assert (settings.shape, settings.norm) == ((16, 12, 3), (1 / 64,))
     images = [settings.load(path) for path in save_pictures(folder / "others", 12)[8:]]
