@@ -14,7 +14,9 @@ from support.pipeline import conv, invoke, small_model
 from support.uneven import wheel_sqnr
 from support.wheel import run_wheel
 
-CHAIN = graph_of(*(conv(f"c{n + 1}", f"c{n}" if n else "data", 128, 128, 1) for n in range(6)))
+CHAIN = graph_of(
+    *(conv(f"c{n + 1}", f"c{n}" if n else "data", 128, 128, activation_type=1) for n in range(6))
+)
 ARRAYS = [noise((128, 8, 8), seed) for seed in range(16)]
 
 

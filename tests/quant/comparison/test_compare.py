@@ -72,6 +72,7 @@ def test_the_json_has_all_that_release_0_1_0_wrote():
     new = json.loads(result.to_json())
     assert new == result.to_dict()
     assert new["analysis"].pop("crop") is None
+    assert new.pop("speed") is None
     assert types_by_key(new) == types_by_key(old)
     assert new["metrics"] == pytest.approx(old["metrics"], rel=0.01)
 
