@@ -1,12 +1,13 @@
 """Makes the tables of docs/accuracy.md. Stock ncnn runs every model that is scored.
 
-    python benchmarks/accuracy.py accuracy|techniques|boxes|text|times CORPUS SCORE.py UPSTREAM
+    python benchmarks/accuracy.py TABLE CORPUS SCORE.py UPSTREAM
 
 CORPUS holds models/NAME/{model.param,model.bin,about.json} and images/SET-{calib,eval}. SCORE.py
 is a scorer that shares no code with ncnnq. UPSTREAM holds ncnn's ncnn2table and ncnn2int8.
 """
 
 import argparse
+import itertools
 import json
 import runpy
 import statistics
@@ -21,6 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from box_recall import DECODERS, box_recall
+from PIL import Image
 from speed_models import TRAINED
 from text_accuracy import DETECTORS, RECOGNISERS, changed_characters, mask_iou
 
@@ -154,6 +156,27 @@ def techniques(cases: Sequence[Case]) -> None:
     print_table(["all int8", *others, mixed], map(row, cases))
 
 
+def narrow(cases: Sequence[Case]) -> None:
+    """Calibrated on 24 pictures that are too alike, and scored on ordinary ones."""
+    changes: dict[str, Callable[[Image.Image, Image.Image, int], Image.Image]] = {
+        "grey": lambda picture, *_: picture.convert("L"),
+        "dull": lambda picture, *_: picture.point(lambda value: value // 4 + 96),
+        "pan": lambda _, first, n: first.crop((n, 0, n + first.width * 3 // 4, first.height)),
+    }
+
+    def row(case: Case) -> tuple[str, list[float]]:
+        pictures, scores = [Image.open(x).convert("RGB") for x in case.calibration[:24]], []
+        for change, method in itertools.product(changes.values(), ("auto", "minmax")):
+            data = [change(picture, pictures[0], n) for n, picture in enumerate(pictures)]
+            param = case.work / "narrow.param"
+            options = {"output": param, "method": method, "threads": case.options.threads}
+            quantize(case.files[0], data, Preprocessing(**case.settings), **options)
+            scores.append(case.score(param)["sqnr_db"])
+        return case.name, scores
+
+    print_table([x for name in changes for x in (f"{name}: auto", "minmax")], map(row, cases))
+
+
 def boxes(cases: Sequence[Case]) -> None:
     def row(case: Case) -> tuple[str, list[float]]:
         files = sorted(Path(f"{case.images}-eval").glob("*.jpg"))
@@ -195,7 +218,7 @@ def times(cases: Sequence[Case]) -> None:
 
 
 def main() -> None:
-    jobs = {job.__name__: job for job in (accuracy, techniques, boxes, text, times)}
+    jobs = {job.__name__: job for job in (accuracy, narrow, techniques, boxes, text, times)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -1,6 +1,6 @@
 """Time ncnnq beside its peers, and print the tables of docs/speed.md.
 
-    python benchmarks/speed.py CORPUS --ncnn2table PATH [--only inference ...] [--models ...]
+    python benchmarks/speed.py CORPUS INT8_FOLDER --ncnn2table PATH [--only int8 ...]
 
 It needs the `bench` extra. The sections that time calibration need upstream's ncnn2table binary.
 """
@@ -16,6 +16,7 @@ import speed_startup
 from llvmlite.binding import get_host_cpu_name
 from speed_models import MODELS, Settings
 
+from ncnnq.runtime.execution.ncnn_wheel import Python
 from ncnnq.runtime.kernels.target import current_target
 
 SECTIONS = {
@@ -33,6 +34,8 @@ SECTIONS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path)
+    parser.add_argument("int8", type=Path, help="keeps the default int8 models")
+    parser.add_argument("--ncnn-module", help="the folder of another build of the ncnn module")
     parser.add_argument("--ncnn2table", type=Path, help="upstream's binary")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--models", nargs="+", default=MODELS)
@@ -41,9 +44,11 @@ def main() -> None:
     if "calibration" in args.only and not args.ncnn2table:
         parser.error("the calibration section needs --ncnn2table")
     print(f"{platform.machine()} {get_host_cpu_name()}, target {current_target().name}")
+    python = Python(environment={"PYTHONPATH": args.ncnn_module}) if args.ncnn_module else None
+    settings = Settings(args.corpus, args.int8, args.models, args.seconds, args.ncnn2table, python)
     for name in args.only:
         print(f"\n## {name}\n", flush=True)
-        SECTIONS[name](Settings(args.corpus, args.models, args.seconds, args.ncnn2table))
+        SECTIONS[name](settings)
 
 
 if __name__ == "__main__":

@@ -21,7 +21,7 @@ from speed_models import (
 )
 
 OURS = Path(sysconfig.get_path("scripts"), "ncnn2table")
-COUNTS_AND_TURNS = {64: 3, 600: 1}
+COUNTS_AND_TURNS = {64: 1, 600: 1}
 # A child's peak memory starts at its parent's, so a small process starts the one that is measured.
 _MEASURE = """
 import resource, subprocess, sys, time
@@ -32,7 +32,8 @@ print(time.perf_counter() - started, resource.getrusage(resource.RUSAGE_CHILDREN
 
 
 def _images(corpus: Path) -> list[Path]:
-    return sorted((corpus / "images").glob("imagenet-*/*.jpg"))
+    """600 full-size JPEGs: the COCO pictures, over and over."""
+    return list(itertools.islice(itertools.cycle(sorted(corpus.glob("images/coco-*/*.jpg"))), 600))
 
 
 def calibrate(program: Path, corpus: Path, name: str, images: Sequence[Path]) -> tuple[float, int]:

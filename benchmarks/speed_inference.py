@@ -18,10 +18,11 @@ NCNN_SETTINGS = ({}, {"use_winograd_convolution": False}, {"use_sgemm_convolutio
 
 
 def race(
-    graph: Graph, inputs: Mapping[str, np.ndarray], threads: int, seconds: float
+    graph: Graph, inputs: Mapping[str, np.ndarray], threads: int, settings: Settings
 ) -> tuple[float, float]:
     """The median seconds of ncnn at its best, and of ncnnq."""
-    stock = [StockNet(graph, threads, options) for options in NCNN_SETTINGS]
+    seconds, python = settings.seconds, settings.python
+    stock = [StockNet(graph, threads, options, python=python) for options in NCNN_SETTINGS]
     runs = {net: functools.partial(net.time, inputs) for net in stock}
     trial = interleaved_medians(runs, seconds / 5, turns=1)
     ours = functools.partial(Net(graph, threads).run, inputs)
@@ -35,7 +36,7 @@ def _table(settings: Settings, precision: str, sizes: Sequence[Sequence[int] | N
     print_head("ms: ncnn / ncnnq", *titles)
     ratios = defaultdict(list)
     for name in settings.models:
-        model, cells = load_model(settings.corpus, name), []
+        model, cells = load_model(settings, name), []
         graph = getattr(model, precision)
         for size, threads in cases:
             inputs = model.inputs(size)
@@ -44,7 +45,7 @@ def _table(settings: Settings, precision: str, sizes: Sequence[Sequence[int] | N
             except ModelError:
                 cells.append("the graph refuses it")
                 continue
-            theirs, ours = race(graph, inputs, threads, settings.seconds)
+            theirs, ours = race(graph, inputs, threads, settings)
             ratios[size, threads].append(theirs / ours)
             cells.append(versus(theirs, ours))
         print_row(name, *cells)
@@ -66,7 +67,7 @@ def floats(settings: Settings) -> None:
 def batches(settings: Settings) -> None:
     print_head("ms for 16 images, 2 threads", "one by one / as a batch")
     for name in settings.models[:3]:
-        model = load_model(settings.corpus, name)
+        model = load_model(settings, name)
         net, batch = Net(model.int8, threads=2), [model.inputs()] * 16
         contenders = {
             "singly": lambda net=net, batch=batch: [net.run(inputs) for inputs in batch],

@@ -1,6 +1,5 @@
 """The models that the speed benchmarks run, and how their results are printed."""
 
-import functools
 import json
 import statistics
 from collections.abc import Iterable, Sequence
@@ -9,12 +8,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ncnnq.quant import calibrate
+from ncnnq.quant import quantize
 from ncnnq.quant.analysis.timing import noise_inputs
-from ncnnq.quant.convert import convert
-from ncnnq.quant.plan.table import read_table
+from ncnnq.quant.optimize import optimize
 from ncnnq.runtime import Graph, load_graph
+from ncnnq.runtime.execution.ncnn_wheel import Python
 from ncnnq.runtime.formats.param import read_param
+from ncnnq.runtime.preprocess import Preprocessing
 from ncnnq.runtime.random_weights import fill_with_random_weights
 
 TRAINED = [
@@ -22,14 +22,19 @@ TRAINED = [
     *("fastestdet", "nanotrack_backbone", "styletransfer_candy", "ultraface_rfb"),
     *("waifu2x_upconv7", "yolov5_lite", "yolov5n"),
 ]
-MODELS = [*TRAINED, "resnet50", "yolov8n", "yolo11n"]
+MORE = ["realesr_general_x4", "scrfd_500m", "yolo11n", "yolo11n_pose", "yolov8n_seg"]
+MODELS = [*TRAINED, *MORE]
 
 
 class Settings(NamedTuple):
     corpus: Path
+    # Where the default int8 models are kept as NAME.param. Those that it lacks are made.
+    int8: Path
     models: Sequence[str]
     seconds: float
-    ncnn2table: Path | None
+    ncnn2table: Path | None = None
+    # Starts the ncnn to time, if that is not the installed wheel.
+    python: Python | None = None
 
 
 class Model(NamedTuple):
@@ -46,23 +51,48 @@ class Model(NamedTuple):
         return {name: (pixels - mean) * norm}
 
 
+def model_folder(corpus: Path, name: str) -> Path:
+    return corpus / ("more" if (corpus / "more" / name).is_dir() else "models") / name
+
+
+def model_file(corpus: Path, name: str) -> Path:
+    param = model_folder(corpus, name) / "model.param"
+    return param if param.exists() else param.with_suffix(".onnx")
+
+
 def read_about(corpus: Path, name: str) -> dict[str, Any]:
-    return json.loads((corpus / "models" / name / "about.json").read_text())
+    return json.loads((model_folder(corpus, name) / "about.json").read_text())
 
 
-@functools.lru_cache(maxsize=1)
-def load_model(corpus: Path, name: str) -> Model:
-    """A trained model with upstream's KL table, or a bare graph with seeded weights and ours."""
-    folder = corpus / "models" / name
-    if folder.is_dir():
-        graph = load_graph(folder / "model.param")
-        plan = read_table(graph, folder / "upstream-kl.table")
-        return Model(graph, convert(graph, plan), read_about(corpus, name))
+def preprocessing(about: dict[str, Any]) -> Preprocessing:
+    """Stretched, as upstream's tools and the scorer do."""
+    return Preprocessing(about["shape"], about["mean"], about["norm"], about["pixel"])
+
+
+def quantized(corpus: Path, name: str, folder: Path, **options: Any) -> Path:
+    """The .param that `quantize` writes from the model's calibration images. It is kept."""
+    if not (param := folder / f"{name}.param").exists():
+        about = read_about(corpus, name)
+        images = corpus / "images" / f"{about['images']}-calib"
+        folder.mkdir(parents=True, exist_ok=True)
+        quantize(model_file(corpus, name), images, preprocessing(about), output=param, **options)
+    return param
+
+
+def load_model(settings: Settings, name: str) -> Model:
+    """A trained model, or a bare graph with seeded weights; and its default int8 form."""
+    corpus = settings.corpus
+    if model_folder(corpus, name).is_dir():
+        graph = optimize(load_graph(model_file(corpus, name)))
+        int8 = load_graph(quantized(corpus, name, settings.int8))
+        return Model(graph, int8, read_about(corpus, name))
     graph = read_param(corpus / "params" / f"{name}.param")
     fill_with_random_weights(graph)
     stated = json.loads((corpus / "params" / "about.json").read_text())[f"{name}.param"]
-    model = Model(graph, graph, {"shape": stated["shape"], "mean": 0, "norm": 1 / 255})
-    return model._replace(int8=convert(graph, calibrate(graph, [model.inputs()], method="kl")))
+    if not (param := settings.int8 / f"{name}.param").exists():
+        photos = sorted(corpus.glob("images/imagenet-calib/*.jpg"))[:24]
+        quantize(graph, photos, Preprocessing(stated["shape"], norm=(1 / 255,)), output=param)
+    return Model(graph, load_graph(param), {"shape": stated["shape"], "mean": 0, "norm": 1 / 255})
 
 
 def print_row(*cells: object) -> None:

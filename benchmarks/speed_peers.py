@@ -13,17 +13,17 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 from speed_inference import THREADS
-from speed_models import Model, Settings, load_model, print_head, print_row
+from speed_models import Model, Settings, load_model, model_folder, print_head, print_row
 
 from ncnnq.quant.analysis.timing import interleaved_medians
 from ncnnq.runtime import Graph, Net
 
 Run = Callable[[], object]
-CLASSIFIERS = ("resnet18", "mobilenetv2", "mobilenetv3_small")
+MODELS = ("resnet50", "mobilenetv2", "yolo11n")
 
 
 def resnet_as_onnx(graph: Graph) -> onnx.ModelProto:
-    """The corpus has ResNet-18 only in ncnn's format."""
+    """The corpus has ResNet-50 only in ncnn's format."""
     nodes, weights = [], []
     for layer in graph:
         inputs, output = [graph.origin(blob) for blob in layer.inputs], layer.outputs[0]
@@ -38,6 +38,8 @@ def resnet_as_onnx(graph: Graph) -> onnx.ModelProto:
                 steps = [("GlobalAveragePool", {}), ("Flatten", {})]
             case "Pooling":
                 steps = [("MaxPool", {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1] * 4})]
+            case "Eltwise":
+                steps = [("Add", {})]
             case "InnerProduct":
                 steps = [("Gemm", {"transB": 1})]
             case other:
@@ -50,7 +52,7 @@ def resnet_as_onnx(graph: Graph) -> onnx.ModelProto:
         [helper.make_tensor_value_info(names[0], onnx.TensorProto.FLOAT, shape)]
         for names, shape in ((graph.input_names, (1, 3, 224, 224)), (graph.output_names, (1, 1000)))
     ]
-    body = helper.make_graph(nodes, "resnet18", *ends, weights)
+    body = helper.make_graph(nodes, "resnet", *ends, weights)
     return helper.make_model(body, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
 
@@ -111,10 +113,10 @@ def _race(model: Model, path: Path, threads: int, seconds: float) -> list[float]
 def other_runtimes(settings: Settings) -> None:
     logging.disable(logging.WARNING)
     print_head("int8 ms, 1 thread / 2 threads", "ncnnq", "onnxruntime", "OpenVINO")
-    for name in CLASSIFIERS:
-        model = load_model(settings.corpus, name)
+    for name in MODELS:
+        model = load_model(settings, name)
         with tempfile.TemporaryDirectory() as folder:
-            path = settings.corpus / "models" / name / "model.onnx"
+            path = model_folder(settings.corpus, name) / "model.onnx"
             if not path.exists():
                 path = Path(folder, "model.onnx")
                 onnx.save(resnet_as_onnx(model.float), path)

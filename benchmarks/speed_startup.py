@@ -44,7 +44,7 @@ def _seconds(body: str, param: Path, cache: Path) -> float:
 
 def first_inference(settings: Settings) -> None:
     print_head("ms", "ncnn", "ncnnq, empty cache", "ncnnq, later")
-    model = load_model(settings.corpus, "resnet50")
+    model = load_model(settings, "resnet50")
     for precision in ("int8", "float"):
         with tempfile.TemporaryDirectory() as folder:
             param = Path(folder, "model.param")

@@ -1,6 +1,6 @@
 """What each of `auto`'s constants is worth: the change in SQNR, in dB, with another value.
 
-    python benchmarks/sweep.py CORPUS CLIP_WEIGHT=1 "ZEROS=(0, -127, 127)" [--models NAME ...]
+    python benchmarks/sweep.py CORPUS CLIP_WEIGHT=1 "ZEROS=(0, -127)" [--models NAME ...]
 
 Half of the calibration images calibrate and the other half score, so that no constant is chosen
 by the images of docs/accuracy.md.
@@ -12,19 +12,18 @@ import statistics
 from pathlib import Path
 from unittest import mock
 
-from speed_models import TRAINED, print_head, print_row, read_about
+from speed_models import TRAINED, model_file, preprocessing, print_head, print_row, read_about
 
 from ncnnq.quant import compare, quantize
 from ncnnq.quant.fitting import settings
-from ncnnq.runtime.preprocess import Preprocessing
 
 
 def sqnr(corpus: Path, name: str) -> float:
-    about, model = read_about(corpus, name), corpus / "models" / name / "model.param"
-    preprocessing = Preprocessing(about["shape"], about["mean"], about["norm"], about["pixel"])
+    about, model = read_about(corpus, name), model_file(corpus, name)
+    prepared = preprocessing(about)
     images = sorted(corpus.glob(f"images/{about['images']}-calib/*.jpg"))[:128]
-    int8 = quantize(model, images[::2], preprocessing).graph
-    return compare(model, int8, images[1::2], preprocessing, task="outputs").metrics["sqnr_db"]
+    int8 = quantize(model, images[::2], prepared).graph
+    return compare(model, int8, images[1::2], prepared, task="outputs").metrics["sqnr_db"]
 
 
 def main() -> None:
