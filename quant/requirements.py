@@ -4,9 +4,12 @@ import math
 from bisect import bisect_left
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import lru_cache, partial
 from typing import NamedTuple
 
 from ..runtime.errors import NcnnqError, counted
+from ..runtime.execution.remembering import RememberingNet
+from ..runtime.graph import Graph
 from .auto.search import Point, Search
 from .auto.selection import Selection, build, curve_point, thinned, verify
 from .comparison.judge import Judge
@@ -20,6 +23,9 @@ from .verification.check import Checker
 
 # Of the fitted samples, at most this many are judged.
 _MOST_FITTED = 128
+_USUAL_TRIES = 5
+# Differences in time and in size that no user would trade accuracy for.
+_SAME_TIME, _SAME_SIZE = 0.005, 1.02
 
 
 class RequirementError(NcnnqError):
@@ -50,16 +56,33 @@ def meet(
 ) -> Selection:
     """Bisect the curve. A few held-back samples pass by luck, so fitted ones must pass too."""
     parts = {"held-back": split.held_back, "fitted": _fitted(judge.samples, split)}
-    points = thinned(search.curve)
+    points = thinned(_distinct(search.curve))
     attempts: dict[int, _Attempt] = {}
 
-    def passes(index: int) -> bool:
-        attempts[index] = _attempt(limits, search, points[index], judge, parts)
-        if checker.progress:
-            checker.progress("trying plans", len(attempts), len(points).bit_length())
-        return not attempts[index].failures
+    @lru_cache(maxsize=2)
+    def model(index: int) -> tuple[Graph, RememberingNet]:
+        plan = search.plan(points[index])
+        # The guard for fp16 is left out: it changes nothing while fp16 is off.
+        return build(convert(plan.graph, plan), plan)[1:]
 
-    found = bisect_left(range(len(points)), True, key=passes)
+    def passes_on(name: str, index: int) -> bool:
+        if not (part := parts[name]):
+            return True
+        figures = judge.score(*model(index), part)
+        missed = failures(limits, figures.values())
+        if missed or index not in attempts:
+            attempts[index] = _Attempt(figures, counted(len(part), f"{name} sample"), missed)
+        if checker.progress:
+            checker.progress("trying plans", len(attempts), max(len(attempts), _USUAL_TRIES))
+        return not missed
+
+    indices = range(len(points))
+    # The first search leaves out the fitted samples, which are more and seldom disagree.
+    found = bisect_left(indices, True, key=partial(passes_on, "held-back"))
+    if found < len(points) and not passes_on("fitted", found):
+        found = bisect_left(
+            indices, True, found + 1, key=lambda index: all(passes_on(x, index) for x in parts)
+        )
     if found == len(points):
         best = max(attempts.values(), key=lambda attempt: attempt.margin(limits))
         raise RequirementError(
@@ -85,23 +108,12 @@ def _fitted(samples: Samples, split: Split) -> Samples:
     return ordered.subset(others[index] for index in spread(len(others), _MOST_FITTED))
 
 
-def _attempt(
-    limits: Mapping[str, float],
-    search: Search,
-    point: Point,
-    judge: Judge,
-    parts: Mapping[str, Samples],
-) -> _Attempt:
-    plan = search.plan(point)
-    # The guard for fp16 is left out: it changes nothing while fp16 is off.
-    _, graph, net = build(convert(plan.graph, plan), plan)
-    passed = []
-    for name, part in parts.items():
-        if part:
-            figures = judge.score(graph, net, part)
-            missed = failures(limits, figures.values())
-            attempt = _Attempt(figures, counted(len(part), f"{name} sample"), missed)
-            if missed:
-                return attempt
-            passed.append(attempt)
-    return passed[0]
+def _distinct(curve: Sequence[Point]) -> list[Point]:
+    """Of neighbours that cost as good as the same, only the most accurate."""
+    first, kept = curve[0], [curve[0]]
+    for point in curve[1:]:
+        if point.time <= first.time + _SAME_TIME and point.bytes <= first.bytes * _SAME_SIZE:
+            kept[-1] = point
+        else:
+            kept.append(first := point)
+    return kept

@@ -48,7 +48,8 @@ def measure_speed(
             seconds = min(_SECONDS / 2, _MOST_RUNS * max(times))
             times = list(interleaved_medians(dict(enumerate(runs)), seconds, turns).values())
         elif min(times) < _LONG_SECONDS:
-            times = [run() for run in runs]
+            for _ in range(2 if sum(times) < _SECONDS else 1):
+                times = [min(best, run()) for best, run in zip(times, runs, strict=True)]
     except ModelError:
         return None
     for net in nets:

@@ -30,7 +30,7 @@ class ModelFacts(Struct, frozen=True):
 
 
 class Speed(Struct, frozen=True):
-    """The medians for one sample in stock ncnn on this CPU, with its default options."""
+    """The times for one sample in stock ncnn on this CPU, with its default options."""
 
     float_milliseconds: float
     int8_milliseconds: float
