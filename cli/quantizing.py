@@ -84,6 +84,7 @@ class QuantizeRun:
                 result.held_back,
                 labels=self.recipe.labels,
                 layers=True,
+                engine=result.record.checked_in,
                 threads=self.threads,
                 progress=progress,
                 titles=(self.recipe.model or "float model", output),

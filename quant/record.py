@@ -23,7 +23,8 @@ class CurvePoint:
     bytes: int
     expected_db: float
     chosen: bool = False
-    # If it was tried against a requirement: those metrics, and whether they were enough.
+    # If it was tried against a requirement: those metrics, and whether they were enough. Fitted
+    # samples are judged too for the chosen point, but not for every other.
     metrics: dict[str, float | None] = field(default_factory=dict)
     meets: bool | None = None
 

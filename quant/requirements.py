@@ -17,6 +17,7 @@ from .convert import convert
 from .data.samples import Samples
 from .data.split import Split
 from .data.subset import spread
+from .fitting import settings
 from .reports.findings import failures
 from .tasks.metrics import Metric
 from .verification.check import Checker
@@ -24,8 +25,8 @@ from .verification.check import Checker
 # Of the fitted samples, at most this many are judged.
 _MOST_FITTED = 128
 _USUAL_TRIES = 5
-# Differences in time and in size that no user would trade accuracy for.
-_SAME_TIME, _SAME_SIZE = 0.005, 1.02
+# A share of the float model's time that no user would trade accuracy for.
+_LEAST_GAIN = 0.005
 
 
 class RequirementError(NcnnqError):
@@ -56,7 +57,7 @@ def meet(
 ) -> Selection:
     """Bisect the curve. A few held-back samples pass by luck, so fitted ones must pass too."""
     parts = {"held-back": split.held_back, "fitted": _fitted(judge.samples, split)}
-    points = thinned(_distinct(search.curve))
+    points = thinned(_worth_trying(search))
     attempts: dict[int, _Attempt] = {}
 
     @lru_cache(maxsize=2)
@@ -108,12 +109,14 @@ def _fitted(samples: Samples, split: Split) -> Samples:
     return ordered.subset(others[index] for index in spread(len(others), _MOST_FITTED))
 
 
-def _distinct(curve: Sequence[Point]) -> list[Point]:
-    """Of neighbours that cost as good as the same, only the most accurate."""
-    first, kept = curve[0], [curve[0]]
-    for point in curve[1:]:
-        if point.time <= first.time + _SAME_TIME and point.bytes <= first.bytes * _SAME_SIZE:
-            kept[-1] = point
-        else:
-            kept.append(first := point)
-    return kept
+def _worth_trying(search: Search) -> list[Point]:
+    """The points that are clearly cheaper than every more accurate one, from the quickest on."""
+
+    def cost(point: Point) -> float:
+        return point.time + settings.SIZE_PRICE * point.bytes / search.pricer.int8_bytes
+
+    kept = [search.curve[-1]]
+    for point in reversed(search.curve):
+        if cost(point) < cost(kept[-1]) - _LEAST_GAIN:
+            kept.append(point)
+    return kept[::-1]

@@ -89,6 +89,8 @@ def test_quantize_keeps_to_a_size():
     run(main, f"{QUANTIZE} --max-size 40kB --html report.html")
     assert 38_000 < Path("q.bin").stat().st_size <= 40_000
     assert sqnr_in_ncnn() > 22
+    run(main, "quantize --recipe q.ncnnq.json -o again.param")
+    assert Path("again.bin").read_bytes() == Path("q.bin").read_bytes()
 
 
 def test_the_manuals_commands():

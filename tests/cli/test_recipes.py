@@ -5,6 +5,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 
 from ncnnq.cli.main import app
@@ -13,7 +14,9 @@ from ncnnq.quant.record import read_record
 from ncnnq.runtime import load_graph, write_ncnn
 from ncnnq.runtime.preprocess import Preprocessing
 from support.corpus import DATA, ROOT
+from support.graphs import noise
 from support.pipeline import invoke, save_pictures, small_model
+from support.streams import CARRY, FRAME, recurrent_model
 
 BY_HAND = {"model": "model.param", "data": "images", "preprocessing": {"mean": 128, "norm": 0.02}}
 
@@ -62,6 +65,17 @@ def test_a_record_from_python_repeats_and_notices_changes(project):
     assert "the samples have changed" in run("--recipe=q.ncnnq.json", "-o", "again.param")
     write_ncnn(load_graph("model.param"), "model.param", fp16=True)
     assert "float model has changed" in run("--recipe=q.ncnnq.json", "-o", "again.param")
+
+
+def test_a_streaming_run_repeats_with_its_states_and_its_requirement(project):
+    write_ncnn(recurrent_model(), "stream.param")
+    np.save("frames.npy", noise((40, *FRAME)))
+    carry = [f"--carry={state}={blob}" for state, blob in CARRY.items()]
+    run("stream.param", "--data=frames.npy", *carry, "--require=sqnr_db=10", "-o", "q.param")
+    record = read_record("q.ncnnq.json")
+    assert record.recipe.carry == CARRY and record.metrics["sqnr_db"] >= 10
+    run("--recipe=q.ncnnq.json", "-o", "again.param")
+    assert written("again") == written("q")
 
 
 def test_options_override_a_recipe_written_by_hand(project):
