@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ..runtime.errors import NcnnqError, counted
 from ..runtime.execution.remembering import RememberingNet
 from ..runtime.graph import Graph
-from .auto.search import Point, Search
+from .auto.curve import Point
+from .auto.search import Search
 from .auto.selection import Selection, build, curve_point, thinned, verify
 from .comparison.judge import Judge
 from .convert import convert

@@ -1,21 +1,16 @@
 """`auto`: rewrite the float model, try each layer's candidates, and take those that pay."""
 
-from collections.abc import Container, Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
-
-import numpy as np
 
 from ...runtime.compatibility.releases import NEWEST_RELEASE
-from ...runtime.errors import DataError
 from ...runtime.graph import Graph
 from ...runtime.layer import Layer
 from ...runtime.layers.attention import Attention
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.layers.wiring import Input
 from ...runtime.net import Net
-from ..analysis.costs import multiply_adds
 from ..analysis.metrics import decibels
 from ..analysis.sensitivity import Sensitivity, sensitivity_samples
 from ..calibration.observer import Observation
@@ -26,25 +21,8 @@ from ..fitting.technique import Technique
 from ..plan.decisions import Decision, FloatLayer, Int8Layer, calibrated_layers, plannable_layers
 from ..plan.plan import Plan
 from ..techniques.mixed_precision import MixedPrecision
-from .allocation import Option, trade_offs
+from .curve import Choices, Point, Trial, most_growth
 from .pricing import Pricer
-
-
-class Trial(NamedTuple):
-    """One of a layer's candidates, and the noise that it alone gives the model's outputs."""
-
-    candidate: Candidate
-    noise: float = 0
-
-
-class Point(NamedTuple):
-    """A choice of trials, with what is expected of it."""
-
-    picks: list[int]
-    noise: float
-    # As a share of the float model's time on the target.
-    time: float
-    bytes: int
 
 
 class Search:
@@ -71,7 +49,8 @@ class Search:
         )
         tried = problem.map("trying layers", partial(self._try, sensitivity), layers)
         self.trials = {layer.name: trials for layer, trials in zip(layers, tried, strict=True)}
-        self.curve, self.usual = self._trace_curve()
+        self.choices = Choices(problem, self.pricer, self.trials)
+        self.curve, self.usual = self.choices.curve()
 
     def plans(self) -> Iterator[tuple[Point, Plan]]:
         """The usual plan, and then ever more accurate ones."""
@@ -88,7 +67,8 @@ class Search:
         for layer in layers:
             if layer.name not in self.pinned:
                 rows[layer.name].append(Trial(Candidate.in_float(layer)))
-        (picks,) = self._trade_offs(rows, [0] * len(rows), self._most_growth / 2)
+        choices = Choices(self.problem, self.pricer, rows)
+        (picks,) = choices.trade_offs(choices.all_int8, most_growth(self.problem) / 2)
         if all(picks):
             # Something has to be int8, so the choice is left to the measured noise.
             return {}
@@ -97,88 +77,6 @@ class Search:
     @property
     def _quicker(self) -> FloatLayer:
         return FloatLayer(f"it is quicker in float on {self.problem.target.name}")
-
-    @property
-    def _most_growth(self) -> float:
-        if self.problem.samples.carry.keys() - self.problem.graph.cache_names:
-            return settings.MOST_GROWTH_OF_STREAMS
-        return settings.MOST_GROWTH[self.problem.target.name]
-
-    def _trace_curve(self) -> tuple[list[Point], Point]:
-        """From the quickest point to the most accurate, and the one that is written by default."""
-
-        def points(start: list[int], growth: float) -> list[Point]:
-            found = (self._point(x) for x in self._trade_offs(self.trials, start, growth))
-            return [x for x in found if self._has_int8(x)] or [self._point([0] * len(start))]
-
-        def loss(point: Point) -> float:
-            cost = point.time + settings.SIZE_PRICE * point.bytes / self.pricer.int8_bytes
-            return settings.PRICE_DB * cost - decibels(1, point.noise + settings.ENOUGH)
-
-        # Prices depend on the neighbours' choices, so a first pass settles those.
-        first = min(points([0] * len(self.trials), self._most_growth), key=loss)
-        small = points(first.picks, self._most_growth)
-        if self.problem.int8_share is not None:
-            return small, min(small, key=lambda point: point.noise)
-        curve = list(small)
-        for growth in settings.RESCUE_GROWTHS:
-            least = min(point.noise for point in curve)
-            curve += [point for point in points(first.picks, growth) if point.noise < least]
-        return sorted(curve, key=lambda point: -point.noise), min(small, key=loss)
-
-    def _choice(
-        self, rows: Mapping[str, Sequence[Trial]], picks: Sequence[int]
-    ) -> dict[str, Candidate]:
-        layers = plannable_layers(self.problem.graph)
-        stored = (x for x in layers if isinstance(self.settled.get(x.name), Int8Layer))
-        chosen = {
-            name: row[pick].candidate for (name, row), pick in zip(rows.items(), picks, strict=True)
-        }
-        return {x.name: Candidate.unfitted(x) for x in stored} | chosen
-
-    def _point(self, picks: list[int]) -> Point:
-        choice, pricer = self._choice(self.trials, picks), self.pricer
-        noise = sum(row[pick].noise for row, pick in zip(self.trials.values(), picks, strict=True))
-        return Point(
-            picks, noise, pricer.seconds(choice) / pricer.float_seconds, pricer.bytes(choice)
-        )
-
-    def _has_int8(self, point: Point) -> bool:
-        return any(x.is_int8 for x in self._choice(self.trials, point.picks).values())
-
-    def _trade_offs(
-        self, rows: Mapping[str, Sequence[Trial]], start: Sequence[int], growth: float
-    ) -> list[list[int]]:
-        """Each layer is priced beside its neighbours' picks in `start`."""
-        pricer, share, choice = self.pricer, self.problem.int8_share, self._choice(rows, start)
-        graph = self.problem.graph
-        work = {x.name: multiply_adds(x, self.problem.shapes) for x in plannable_layers(graph)}
-        options = []
-        for name, row in rows.items():
-            candidates = [trial.candidate for trial in row]
-            times = np.divide(pricer.alternatives(name, candidates, choice), pricer.float_seconds)
-            sizes = np.divide(list(map(pricer.candidate_bytes, candidates)), pricer.int8_bytes)
-            sizes -= sizes[0]
-            usages = (
-                sizes if share is None else [0 if x.is_int8 else work[name] for x in candidates]
-            )
-            costs = times + settings.SIZE_PRICE * sizes
-            options.append(list(map(Option, (trial.noise for trial in row), costs, usages)))
-        plain = self._choice(rows, [0] * len(rows))
-        if share is None:
-            # What the user keeps float does not count against the limit.
-            forced = (x for x in plannable_layers(graph) if x.name in self.problem.settled)
-            base = {x.name: Candidate.unfitted(x) for x in forced} | plain
-            spent = pricer.bytes(base) / pricer.int8_bytes - 1
-            return trade_offs(options, max(growth - spent, 0))
-        total = sum(multiply_adds(x, self.problem.shapes) for x in graph) or 1
-        int8 = sum(work[name] for name in plain)
-        if share > int8 / total + 1e-9:
-            raise DataError(
-                f"an int8 share of {share} is out of reach: {1 - int8 / total:.1%} of the "
-                "multiply-adds are in layers that are kept float, or cannot be int8"
-            )
-        return trade_offs(options, max(int8 - share * total, 0))
 
     def _try(self, sensitivity: Sensitivity, layer: Layer) -> list[Trial]:
         offers = [self.draft.plain_int8(layer)]
@@ -190,7 +88,7 @@ class Search:
         return [Trial(candidate, noises.get(candidate, 0)) for candidate in offers]
 
     def plan(self, point: Point) -> Plan:
-        choice, decisions = self._choice(self.trials, point.picks), dict(self.settled)
+        choice, decisions = self.choices.chosen(point.picks), dict(self.settled)
         chosen = {name: choice[name] for name in self.trials if choice[name].is_int8}
         decisions |= {x: self._reason(x, choice) for x in self.trials if x not in chosen}
         while True:

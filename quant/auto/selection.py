@@ -23,7 +23,8 @@ from ..plan.plan import Plan
 from ..record import CurvePoint
 from ..verification.check import Checker, Score
 from ..verification.fp16 import Guarded, guard_fp16
-from .search import Point, Search
+from .curve import Point
+from .search import Search
 
 # What `auto` is never clearly worse than.
 BASELINES = ("kl", "minmax")

@@ -53,8 +53,8 @@ SHARED_DAMPING = 0.25
 
 # How much larger than with every layer in int8 the .bin may be. On a PC, bytes matter less.
 MOST_GROWTH = {"arm": 0.2, "vulkan": 0.2, "x86": 0.35}
-# A recurrent model is small, as it has to keep up with its input, so its bytes matter least.
-MOST_GROWTH_OF_STREAMS = 1.0
+# Models of sound are small, as they have to keep up with it, and their noise is heard.
+MOST_GROWTH_OF_SOUND = 1.0
 # These come next, where the check or a requirement calls for more accuracy. Float is 1.
 RESCUE_GROWTHS = (0.5, 0.75, 0.9, 0.97, 2)
 # Within a limit, 10% more bytes must save 1% of the float model's time.

@@ -8,11 +8,12 @@ import pytest
 from ncnnq.quant import quantize
 from ncnnq.quant.analysis import sensitivity
 from ncnnq.quant.auto.allocation import Option, trade_offs
+from ncnnq.quant.auto.curve import most_growth
 from ncnnq.quant.auto.problem import measure
 from ncnnq.quant.auto.search import Search
 from ncnnq.quant.convert import convert
 from ncnnq.quant.data.samples import open_samples
-from ncnnq.quant.fitting.settings import MOST_GROWTH
+from ncnnq.quant.fitting.settings import MOST_GROWTH, MOST_GROWTH_OF_SOUND
 from ncnnq.quant.latency import TARGETS
 from ncnnq.quant.latency.vulkan import falls_back
 from ncnnq.quant.techniques import TECHNIQUES
@@ -105,3 +106,14 @@ def test_cuts_give_about_the_sensitivity_of_the_whole_tail(monkeypatch):
     by_cuts = list(noises())
     assert by_cuts != whole
     assert np.abs(10 * np.log10(np.divide(by_cuts, whole))).max() < 2
+
+
+@pytest.mark.parametrize(
+    ("kernel_h", "growth"), [(1, MOST_GROWTH_OF_SOUND), (3, MOST_GROWTH["arm"])]
+)
+def test_a_model_that_runs_along_time_may_grow_more(kernel_h, growth):
+    graph = graph_of(conv("out", "x", 3, 8, 3))
+    layer = graph.producer("out")
+    layer.kernel_h, layer.weights["weight"] = kernel_h, layer.weights["weight"][:, :, :kernel_h]
+    layer.weight_data_size = layer.weights["weight"].size
+    assert most_growth(measure(graph, open_samples(IMAGES, graph), "minmax")) == growth
