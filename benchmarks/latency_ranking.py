@@ -48,15 +48,12 @@ def random_plan(graph: Graph, int8: dict[str, Quantizable], rng: Random) -> Grap
 
 def least_times(plans: Sequence[Graph], size: Sequence[int], seconds: float) -> list[float]:
     """The plans take turns. Each turn has a second run, which finds the caches filled."""
-    deadline = time.monotonic() + seconds
     inputs = noise_inputs(plans[0], dict.fromkeys(plans[0].input_names, tuple(size)))
     nets = [StockNet(plan) for plan in plans]
-    least = [float("inf")] * len(nets)
+    least, deadline = [float("inf")] * len(nets), time.monotonic() + seconds
     while True:
         for (index, net), _ in itertools.product(enumerate(nets), range(2)):
-            started = time.thread_time()
-            net.run(inputs)
-            least[index] = min(least[index], time.thread_time() - started)
+            least[index] = min(least[index], net.time(inputs))
         if time.monotonic() > deadline:
             return least
 
