@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import ncnn
 import numpy as np
-from speed_models import TRAINED, print_head, print_row, print_summary, versus
+from speed_models import TRAINED, model_file, print_head, print_row, print_summary, versus
 
 from ncnnq.quant.analysis.timing import interleaved_medians
 from ncnnq.quant.optimize import optimize
@@ -139,10 +139,10 @@ def speed(args: argparse.Namespace, folder: Path) -> None:
     ratios = []
     for name in args.models:
         case = build(args.folder / f"{name}.param", folder, [current_target().name])
-        graph = load_graph(args.corpus / "models" / name / "model.param")
-        rivals = StockNet(optimize(graph), 1, {}), *(Net.load(case.param, n) for n in (1, 2))
+        stock = StockNet(optimize(load_graph(model_file(args.corpus, name))), 1, {})
+        rivals = stock.time, *(Net.load(case.param, n).run for n in (1, 2))
         pairs = [
-            (functools.partial(rival.run, case.inputs), Compiled(case, threads).run)
+            (functools.partial(rival, case.inputs), Compiled(case, threads).run)
             for rival, threads in zip(rivals, (1, 1, 2), strict=True)
         ]
         times = [

@@ -37,6 +37,8 @@ def main() -> None:
 
     def seconds(net: Net | StockNet) -> float:
         net.run(inputs(args.lengths[1]))
+        if isinstance(net, StockNet):
+            return sum(net.time(inputs(length)) for length in lengths)
         started = time.perf_counter()
         for length in lengths:
             net.run(inputs(length))

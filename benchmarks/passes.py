@@ -29,7 +29,7 @@ from ncnnq.runtime.execution.ncnn_wheel import StockNet
 MODELS = [*TRAINED, "scrfd_500m", "yolo11n", "yolov8n_seg", "piper_decoder"]
 PIPER_SHAPES = {"in0": (192, 40), "in1": (512, 1)}
 TIMED = [*KERNEL_REWRITES, "Permutes merged", "Reshapes merged"]
-ALL, WIDER = "all", "pack=16, against 8"
+ALL = "all"
 
 
 def load(corpus: Path, name: str) -> tuple[Graph, dict[str, tuple[int, ...]]]:
@@ -52,14 +52,13 @@ def in_int8(graph: Graph) -> Graph:
 def variants(
     graph: Graph, shapes: dict[str, tuple[int, ...]], options: Options
 ) -> dict[str, Graph]:
-    """The optimized graph, and what it would be without each rewrite, or with wider packs."""
+    """The optimized graph, and what it would be without each rewrite."""
     best, counts = optimize_and_count(graph, (), shapes, options)
     graphs = {ALL: best}
     for name in TIMED:
         if name in counts:
             graphs[name] = optimize(graph, (), shapes, replace(options, without=[name]))
-    wider, wider_counts = optimize_and_count(graph, (), shapes, replace(options, pack=16))
-    return graphs | {WIDER: wider} if wider_counts != counts else graphs
+    return graphs
 
 
 def main() -> None:
@@ -81,10 +80,10 @@ def main() -> None:
             if form == "int8":
                 graphs = {name: in_int8(x) for name, x in graphs.items()}
             nets = {name: StockNet(x, args.threads) for name, x in graphs.items()}
-            runs = {name: partial(net.run, inputs) for name, net in nets.items()}
+            runs = {name: partial(net.time, inputs) for name, net in nets.items()}
             times = interleaved_medians(runs, args.seconds, turns=3)
             best = times.pop(ALL)
-            found = {name: best / x if name == WIDER else x / best for name, x in times.items()}
+            found = {name: x / best for name, x in times.items()}
             cells = "; ".join(f"{name} {gain:.3f}" for name, gain in found.items())
             print_row(model, form, f"{best * 1e3:.3g}", cells)
             for name, gain in found.items():

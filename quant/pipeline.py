@@ -193,7 +193,6 @@ def _open_samples(
 
 
 def _optimizing(source: Imported, floats: list[str], options: Options) -> OptimizerOptions:
-    """What the optimizer is told. Whatever depends on the target belongs here."""
     return OptimizerOptions(
         scaled=source.scales, whole=floats, for_int8=True, release=parse_release(options.ncnn)
     )

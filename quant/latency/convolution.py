@@ -168,6 +168,9 @@ def _count_gemm(work: Work, cpu: Cpu, layer: Convolution, problem: _Problem) -> 
     else:
         # A tile of pixels that spans two rows is gathered more slowly.
         work.add(f"im2col_{packed}", values=depth * pixels, rows=depth * problem.height)
+        if problem.stride > 1 and not cpu.is_arm:
+            # x86 loads neighbouring pixels at once, and gathers others.
+            work.add(f"im2col_{packed}", strided=depth * pixels)
     work.add(f"gemm_{kind}_to{_output_pack(cpu, layer, filters)}", values=filters * pixels)
 
 

@@ -59,7 +59,7 @@ TARGETS = {
     "arm": Target(
         "arm", partial(cpu.count_work, ARM), _fitted_costs("arm", SECONDS_PER_INSTRUCTION), 10e9
     ),
-    "x86": Target("x86", partial(cpu.count_work, X86), _fitted_costs("x86", 1e-9), 40e9),
+    "x86": Target("x86", partial(cpu.count_work, X86), _fitted_costs("x86", 1e-9), 20e9),
     "vulkan": Target("vulkan", vulkan.count_work, vulkan.COSTS),
 }
 DEFAULT_TARGET = "arm"

@@ -37,8 +37,8 @@ from .convolutions import is_dense, set_weights
 from .editor import Editor
 from .layouts import channel_ranges, joins_channels
 
-# The most that a count may grow: to a multiple of 8, and to a larger pack, which gains less.
-_MOST_GROWTH, _MOST_GROWTH_BEYOND = 1 / 3, 1 / 8
+# The most that a count may grow. Padding on to 16, for AVX-512, measures no quicker.
+_MOST_GROWTH = 1 / 3
 # They give finite values for zeros, so that a weight of zero cancels them.
 _ACTIVATIONS = (ReLU, Clip, Sigmoid, Swish, Mish, HardSigmoid, HardSwish, GELU)
 _PADDING = -1
@@ -51,21 +51,18 @@ class _Region(NamedTuple):
     mixers: list[Convolution]
 
 
-def _padded_count(count: int, pack: int) -> int:
-    for multiple, growth in ((pack, _MOST_GROWTH_BEYOND), (PACK, _MOST_GROWTH)):
-        if -count % multiple <= count * growth:
-            return count + -count % multiple
-    return count
+def _padded_count(count: int) -> int:
+    missing = -count % PACK
+    return count + missing if missing <= count * _MOST_GROWTH else count
 
 
 def pad_channels(editor: Editor, layer: Layer) -> bool:
-    pack = editor.options.pack
-    if not is_dense(layer) or _padded_count(layer.num_output, pack) == layer.num_output:
+    if not is_dense(layer) or _padded_count(layer.num_output) == layer.num_output:
         return False
     region = None if layer in editor.visited else _region(editor, layer)
     if not region:
         return False
-    counts = {x: _padded_count(x.num_output, pack) for x in region.makers}
+    counts = {x: _padded_count(x.num_output) for x in region.makers}
     places = _places(region, counts)
     if not places:
         return False

@@ -4,7 +4,6 @@ from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TypeVar
 
-from ...runtime.compatibility.limits import PACK
 from ...runtime.compatibility.releases import DEFAULT_RELEASE
 from ...runtime.graph import Graph, claim_name
 from ...runtime.layer import Array, Layer, PartialShape, Shape
@@ -28,8 +27,6 @@ class Options:
     whole: Collection[str] = ()
     # Whether to make the rewrites that pay only once their layers are int8.
     for_int8: bool = False
-    # The multiple to which channels are padded where that adds little: 16 suits AVX-512.
-    pack: int = PACK
     # The release of ncnn that must be able to run the result.
     release: int = DEFAULT_RELEASE
     # The passes to leave out, by name.

@@ -8,7 +8,6 @@ from itertools import chain
 
 import numpy as np
 
-from ....runtime.compatibility.limits import PACK
 from ....runtime.graph import Graph
 from ....runtime.layer import Array, Layer, Shape
 from ....runtime.layers.wiring import Input, Split
@@ -50,7 +49,7 @@ def as_rewritten(pair: Pair, inputs: Mapping[str, Array]) -> Pair:
 
     if not missing(pair.float_graph):
         return pair
-    best = min((optimized(Options(for_int8=True, pack=n)) for n in (PACK, 2 * PACK)), key=missing)
+    best = optimized(Options(for_int8=True))
     # Other optimizers only simplify, which the matching sees through.
     others = (pair.float_graph, optimized(Options(without=KERNEL_REWRITES)))
     return replace(pair, float_graph=best) if missing(best) < min(map(missing, others)) else pair

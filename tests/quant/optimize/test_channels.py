@@ -19,13 +19,10 @@ def depthwise(channels):
     return conv("ConvolutionDepthWise", channels=channels, num_output=channels, **form)
 
 
-@pytest.mark.parametrize(
-    ("count", "pack", "padded"),
-    [(58, 8, 64), (116, 8, 120), (116, 16, 128), (20, 16, 24), (24, 16, 24), (3, 8, 3)],
-)
-def test_a_bottleneck_is_padded_where_that_adds_little(count, pack, padded):
+@pytest.mark.parametrize(("count", "padded"), [(58, 64), (116, 120), (20, 24), (24, 24), (3, 3)])
+def test_a_bottleneck_is_padded_where_that_adds_little(count, padded):
     between = (layer("Sigmoid"), depthwise(count), layer("PReLU", num_slope=count))
-    assert widths(pointwise(4, count), *between, pointwise(count, 4), pack=pack) == [padded] * 2
+    assert widths(pointwise(4, count), *between, pointwise(count, 4)) == [padded] * 2
 
 
 def test_a_residual_stream_and_a_concat_are_padded_as_a_whole():

@@ -99,7 +99,7 @@ def test_random_graphs_keep_their_results_through_all_rewrites(seed):
         layers[-1].outputs = [f"block{index}"]
         blobs += layers[-1].outputs
     keep = [blob for blob in blobs if rng.random() < 0.1]
-    options = Options(for_int8=seed % 2 == 0, pack=16 if seed % 3 else 8)
+    options = Options(for_int8=seed % 2 == 0)
     checked(chain(*layers, conv(channels=channels)), keep=keep, options=options)
 
 
