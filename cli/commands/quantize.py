@@ -69,7 +69,7 @@ def quantize(
     all_int8: Annotated[
         bool,
         typer.Option(
-            "--all-int8/--no-all-int8", help="Leave no layer float for the sake of accuracy."
+            "--all-int8/--no-all-int8", help="Leave no layer float for speed or accuracy."
         ),
     ] = False,
     int8_share: Annotated[

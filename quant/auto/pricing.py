@@ -70,6 +70,18 @@ class Pricer:
         trials = (ChainMap({name: candidate}, choice) for candidate in candidates)
         return [sum(self._seconds(x, trial) for x in near) for trial in trials]
 
+    def mask(self, name: str, choice: Choice) -> int:
+        """The bits of key 31 that a layer's price counts on."""
+        if not self._target.masks or name not in self._layers:
+            return 0
+        candidate = choice.get(name, self._floats[name])
+        (layer,) = (x for x in self._sketched(candidate, False) if x.name == name)
+        return self._quickest_mask(layer, self._shapes_within(candidate, self._layers[name]))
+
+    def _quickest_mask(self, layer: Layer, shapes: Mapping[str, Shape]) -> int:
+        known = _shapes_of(layer, shapes)
+        return self._target.quickest_mask(layer, *known) if known else 0
+
     def _hands_on_int8(self, name: str | None, choice: Choice) -> bool:
         if name not in self._readers or name is None:
             return False
@@ -84,6 +96,8 @@ class Pricer:
         if (key := (candidate, takes, gives)) not in self._known:
             layers, original = self._sketched(candidate, gives), self._layers[name]
             shapes = self._shapes_within(candidate, original)
+            for layer in (x for x in layers if x.name == name):
+                layer.feature_mask |= self._quickest_mask(layer, shapes)
             self._known[key] = sum(self._layer_seconds(x, shapes, takes) for x in layers)
         return self._known[key]
 
@@ -118,7 +132,12 @@ class Pricer:
     def _layer_seconds(
         self, layer: Layer, shapes: Mapping[str, Shape], takes_int8: bool = False
     ) -> float:
-        if not layer.inputs or not shapes.keys() >= {*layer.inputs, layer.outputs[0]}:
-            return 0
-        inputs, output = [shapes[blob] for blob in layer.inputs], shapes[layer.outputs[0]]
-        return self._target.layer_seconds(layer, inputs, output, takes_int8)
+        known = _shapes_of(layer, shapes)
+        return self._target.layer_seconds(layer, *known, takes_int8) if known else 0
+
+
+def _shapes_of(layer: Layer, shapes: Mapping[str, Shape]) -> tuple[list[Shape], Shape] | None:
+    """Those of its inputs and of its first output, if all are known."""
+    if not layer.inputs or not shapes.keys() >= {*layer.inputs, layer.outputs[0]}:
+        return None
+    return [shapes[blob] for blob in layer.inputs], shapes[layer.outputs[0]]

@@ -99,6 +99,9 @@ class Search:
             plan = self.problem.plan(graph, decisions | fitted)
             # A layer that ncnn cannot run in int8 here needs none of the layers around it.
             if not (ruled_out := plan.float_reasons.keys() & chosen.keys()):
+                for layer in plan.graph:
+                    if mask := self.pricer.mask(layer.name, chosen):
+                        layer.feature_mask |= mask
                 return replace(plan, rescaled=frozenset(self.draft.rescaled))
             decisions |= {name: plan.layers[name] for name in ruled_out}
             chosen = {name: x for name, x in chosen.items() if name not in ruled_out}

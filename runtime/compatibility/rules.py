@@ -134,7 +134,7 @@ RULES = [
         "an int8 convolution with a pad value other than 0",
         "the value is not scaled; a negative one is wrong on x86, and any fails on Vulkan",
         "all",
-        KeepFloat("it stays float, and `auto` shifts no zero before a padded layer"),
+        KeepFloat(),
         Convolution,
         lambda x, _: x.is_int8 and x.is_padded and x.pad_value,
     ),

@@ -18,6 +18,7 @@ from ncnnq.quant.latency import TARGETS
 from ncnnq.quant.latency.vulkan import falls_back
 from ncnnq.quant.techniques import TECHNIQUES
 from ncnnq.runtime import Net
+from ncnnq.runtime.compatibility.rule import Off
 from ncnnq.runtime.layers.arithmetic import BinaryOp
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise
 from support.graphs import graph_of, noise
@@ -117,3 +118,12 @@ def test_a_model_that_runs_along_time_may_grow_more(kernel_h, growth):
     layer.kernel_h, layer.weights["weight"] = kernel_h, layer.weights["weight"][:, :, :kernel_h]
     layer.weight_data_size = layer.weights["weight"].size
     assert most_growth(measure(graph, open_samples(IMAGES, graph), "minmax")) == growth
+
+
+def test_for_x86_a_wide_layer_on_a_small_image_leaves_winograd():
+    graph = graph_of(conv("wide", "x", 512, 512, 3))
+    samples = [noise((512, 7, 7), seed) for seed in range(8)]
+    results = {target: quantize(graph, samples, target=target) for target in ("arm", "x86")}
+    masks = {name: x.graph.producer("wide").feature_mask for name, x in results.items()}
+    assert masks == {"arm": 0, "x86": Off.WINOGRAD}
+    assert results["x86"].record.output_sqnr_db == results["arm"].record.output_sqnr_db
