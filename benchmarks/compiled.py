@@ -3,7 +3,7 @@
     python benchmarks/compiled.py CORPUS FOLDER [--only size speed] [--models ...]
 
 FOLDER holds NAME.param as `ncnnq quantize` wrote it for each model. It needs Linux and `cc`.
-NCNNQ_TARGET=avx2 holds the object and `Net` to AVX2; stock ncnn takes the best that the CPU has.
+NCNNQ_TARGET=avx2 holds the object and `Net` to AVX2; --ncnn-module gives an ncnn to match.
 """
 
 import argparse
@@ -29,7 +29,7 @@ from ncnnq.quant.optimize import optimize
 from ncnnq.quant.record import saved_preprocessing
 from ncnnq.runtime import ModelError, Net, load_graph
 from ncnnq.runtime.aot import compile_model
-from ncnnq.runtime.execution.ncnn_wheel import StockNet
+from ncnnq.runtime.execution.ncnn_wheel import Python, StockNet
 from ncnnq.runtime.kernels.target import current_target
 
 PICTURE = Path(__file__).parents[1] / "calibration_data" / "astronaut.jpg"
@@ -136,10 +136,10 @@ def size(args: argparse.Namespace, folder: Path) -> None:
 def speed(args: argparse.Namespace, folder: Path) -> None:
     titles = "ncnn in float", "Net", "Net, 2 threads", "ncnn's load, against create"
     print_head("ms: each / the object", *titles)
-    ratios = []
+    ratios, python = [], Python(environment={"PYTHONPATH": args.ncnn_module})
     for name in args.models:
         case = build(args.folder / f"{name}.param", folder, [current_target().name])
-        stock = StockNet(optimize(load_graph(model_file(args.corpus, name))), 1, {})
+        stock = StockNet(optimize(load_graph(model_file(args.corpus, name))), 1, {}, None, python)
         rivals = stock.time, *(Net.load(case.param, n).run for n in (1, 2))
         pairs = [
             (functools.partial(rival, case.inputs), Compiled(case, threads).run)
@@ -162,6 +162,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("--ncnn-module", default="", help="the folder of another build of ncnn")
     parser.add_argument("--only", nargs="+", choices=sections, default=list(sections))
     parser.add_argument("--models", nargs="+", default=TRAINED)
     parser.add_argument("--seconds", type=float, default=0.5, help="per contender and case")

@@ -34,9 +34,10 @@ SECTIONS = {
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("corpus", type=Path)
-    parser.add_argument("int8", type=Path, help="keeps the default int8 models")
+    parser.add_argument("int8", type=Path, help="keeps the int8 models")
     parser.add_argument("--ncnn-module", help="the folder of another build of the ncnn module")
     parser.add_argument("--ncnn2table", type=Path, help="upstream's binary")
+    parser.add_argument("--target", default="arm", help="for the int8 models that are made")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
     parser.add_argument("--models", nargs="+", default=MODELS)
     parser.add_argument("--seconds", type=float, default=0.5, help="per contender and case")
@@ -45,7 +46,9 @@ def main() -> None:
         parser.error("the calibration section needs --ncnn2table")
     print(f"{platform.machine()} {get_host_cpu_name()}, target {current_target().name}")
     python = Python(environment={"PYTHONPATH": args.ncnn_module}) if args.ncnn_module else None
-    settings = Settings(args.corpus, args.int8, args.models, args.seconds, args.ncnn2table, python)
+    settings = Settings(
+        args.corpus, args.int8, args.models, args.seconds, args.ncnn2table, python, args.target
+    )
     for name in args.only:
         print(f"\n## {name}\n", flush=True)
         SECTIONS[name](settings)

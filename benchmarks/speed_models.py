@@ -28,13 +28,14 @@ MODELS = [*TRAINED, *MORE]
 
 class Settings(NamedTuple):
     corpus: Path
-    # Where the default int8 models are kept as NAME.param. Those that it lacks are made.
+    # Where the int8 models are kept as NAME.param. Those that it lacks are made.
     int8: Path
     models: Sequence[str]
     seconds: float
     ncnn2table: Path | None = None
     # Starts the ncnn to time, if that is not the installed wheel.
     python: Python | None = None
+    target: str = "arm"
 
 
 class Model(NamedTuple):
@@ -84,14 +85,15 @@ def load_model(settings: Settings, name: str) -> Model:
     corpus = settings.corpus
     if model_folder(corpus, name).is_dir():
         graph = optimize(load_graph(model_file(corpus, name)))
-        int8 = load_graph(quantized(corpus, name, settings.int8))
+        int8 = load_graph(quantized(corpus, name, settings.int8, target=settings.target))
         return Model(graph, int8, read_about(corpus, name))
     graph = read_param(corpus / "params" / f"{name}.param")
     fill_with_random_weights(graph)
     stated = json.loads((corpus / "params" / "about.json").read_text())[f"{name}.param"]
     if not (param := settings.int8 / f"{name}.param").exists():
         photos = sorted(corpus.glob("images/imagenet-calib/*.jpg"))[:24]
-        quantize(graph, photos, Preprocessing(stated["shape"], norm=(1 / 255,)), output=param)
+        scaled = Preprocessing(stated["shape"], norm=(1 / 255,))
+        quantize(graph, photos, scaled, output=param, target=settings.target)
     return Model(graph, load_graph(param), {"shape": stated["shape"], "mean": 0, "norm": 1 / 255})
 
 

@@ -48,8 +48,9 @@ def quantize(
     target: Annotated[
         str,
         typer.Option(
-            metavar="arm|x86|vulkan",
-            help="Where the model is to be quick. The files are right on all three.",
+            metavar="arm|x86|vulkan|compiled",
+            help="Where the model is to be quick: in ncnn, or from `ncnnq compile`. "
+            "The files are right everywhere.",
         ),
     ] = "arm",
     ncnn: ReleaseOption = None,

@@ -52,7 +52,7 @@ SHARED_DAMPING = 0.25
 # Mixed precision
 
 # How much larger than with every layer in int8 the .bin may be. On a PC, bytes matter less.
-MOST_GROWTH = {"arm": 0.2, "vulkan": 0.2, "x86": 0.35}
+MOST_GROWTH = {"arm": 0.2, "vulkan": 0.2, "compiled": 0.2, "x86": 0.35}
 # Models of sound are small, as they have to keep up with it, and their noise is heard.
 MOST_GROWTH_OF_SOUND = 1.0
 # These come next, where the check or a requirement calls for more accuracy. Float is 1.

@@ -11,7 +11,7 @@ from ...runtime.json_files import read_json
 from ...runtime.layer import Layer, Shape
 from ...runtime.layers.convolution import Convolution
 from ...runtime.shapes import int8_blobs
-from . import cpu, vulkan
+from . import compiled, cpu, vulkan
 from .work import ARM, X86, Work
 
 COSTS_FOLDER = Path(__file__).with_name("costs")
@@ -84,5 +84,6 @@ TARGETS = {
         (Off.WINOGRAD, Off.SGEMM),
     ),
     "vulkan": Target("vulkan", vulkan.count_work, vulkan.COSTS),
+    "compiled": Target("compiled", compiled.count_work, compiled.COSTS),
 }
 DEFAULT_TARGET = "arm"

@@ -52,11 +52,11 @@ def describe_speed(speed: Speed) -> str:
 
 def describe_estimate(speed: Speed) -> list[str]:
     """What a model for another processor is expected to do there."""
-    if not speed.estimated_speedup:
+    if not (speed.target and speed.estimated_speedup):
         return []
-    place = "a phone's GPU" if speed.target == "vulkan" else "an ARM phone"
-    lines = [f"On {place}, by an estimate, {describe_speedup(speed.estimated_speedup)}."]
-    if speed.speedup < 1:
+    place = {"arm": "On an ARM phone", "vulkan": "On a phone's GPU", "compiled": "Compiled"}
+    lines = [f"{place[speed.target]}, by an estimate, {describe_speedup(speed.estimated_speedup)}."]
+    if speed.speedup < 1 and speed.target != "compiled":
         lines.append("If the model is meant for a PC, add --target x86.")
     return lines
 

@@ -127,3 +127,11 @@ def test_for_x86_a_wide_layer_on_a_small_image_leaves_winograd():
     masks = {name: x.graph.producer("wide").feature_mask for name, x in results.items()}
     assert masks == {"arm": 0, "x86": Off.WINOGRAD}
     assert results["x86"].record.output_sqnr_db == results["arm"].record.output_sqnr_db
+
+
+def test_for_our_own_kernels_no_layer_stays_float_for_speed():
+    usual, compiled = (
+        quantize(mobile_model(), IMAGES, target=x).record for x in ("arm", "compiled")
+    )
+    assert compiled.int8_share > usual.int8_share
+    assert not any("quicker" in reason for reason in compiled.float_layers.values())
