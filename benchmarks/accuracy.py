@@ -34,6 +34,8 @@ from ncnnq.runtime.execution.ncnn_wheel import StockNet
 from ncnnq.runtime.preprocess import Preprocessing
 
 OUR_TOOLS = Path(sys.executable).parent
+# These do nothing in a convolutional network.
+FOR_TOKENS = ("smoothing", "column-scales", "split-attention")
 
 
 @dataclass
@@ -144,7 +146,7 @@ def techniques(cases: Sequence[Case]) -> None:
 
     Mixed precision would make up for what is missing, so it is off while the others are tried.
     """
-    *others, mixed = (technique.name for technique in TECHNIQUES)
+    *others, mixed = (x.name for x in TECHNIQUES if x.name not in FOR_TOKENS)
 
     def row(case: Case) -> tuple[str, list[float]]:
         def sqnr(*off: str) -> float:

@@ -13,7 +13,7 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper, version_converter
 from speed_inference import THREADS
-from speed_models import Model, Settings, load_model, model_file, print_head, print_row
+from speed_models import Model, Settings, load_model, model_folder, print_head, print_row
 
 from ncnnq.quant.analysis.timing import interleaved_medians
 from ncnnq.runtime import Graph, Net
@@ -116,8 +116,8 @@ def other_runtimes(settings: Settings) -> None:
     for name in MODELS:
         model = load_model(settings, name)
         with tempfile.TemporaryDirectory() as folder:
-            given, path = model_file(settings.corpus, name), Path(folder, "model.onnx")
-            exported = onnx.load(given) if given.suffix == ".onnx" else resnet_as_onnx(model.float)
+            given, path = model_folder(settings.corpus, name) / "model.onnx", Path(folder, "m.onnx")
+            exported = onnx.load(given) if given.exists() else resnet_as_onnx(model.float)
             # Scales per channel came with opset 13.
             onnx.save(version_converter.convert_version(exported, 17), path)
             times = [_race(model, path, threads, settings.seconds) for threads in THREADS]
