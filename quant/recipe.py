@@ -60,7 +60,7 @@ class Options:
     def is_forced(self) -> bool:
         """Whether the user, and not `auto`, has chosen how accurate the model is."""
         chosen = self.all_int8 or self.int8_share is not None or bool(self.require)
-        return chosen or self.method != "auto"
+        return chosen or self.method != "auto" or bool(self.without)
 
     @property
     def speaks_of_task(self) -> bool:
