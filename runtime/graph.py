@@ -130,6 +130,11 @@ class Graph:
         """A name that no blob and no layer has."""
         return claim_name(stem, self.names)
 
+    @classmethod
+    def fed_by(cls, blobs: Iterable[str], layers: Iterable[Layer]) -> "Graph":
+        """Some layers as a model of their own, with an Input for each of `blobs`."""
+        return cls([*(Input(blob, [], [blob]) for blob in blobs), *layers])
+
     def copy(self) -> "Graph":
         """An independent graph that shares the weight arrays."""
         graph = Graph(layer.copy() for layer in self._layers)

@@ -10,7 +10,6 @@ import numpy as np
 
 from ...runtime.graph import Graph
 from ...runtime.layer import Array, Layer, Shape
-from ...runtime.layers.wiring import Input
 from ...runtime.net import Net
 from ...runtime.threads import ordered_map
 from ..data.samples import Samples
@@ -122,7 +121,7 @@ class Sensitivity:
                 entries |= dict.fromkeys(blob for blob in layer.inputs if blob not in changed)
                 changed |= dict.fromkeys(layer.outputs)
                 layers.append(layer)
-        net = Net(Graph([*(Input(x, [], [x]) for x in (*blobs, *entries)), *layers]), threads=1)
+        net = Net(Graph.fed_by([*blobs, *entries], layers), threads=1)
         parts = [blob for blob in self.scorer.blobs if blob in changed]
         return _Tail(net, list(entries), parts, self._crossing(cut, changed) if cut else [])
 

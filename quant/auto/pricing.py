@@ -8,7 +8,6 @@ from ...runtime.compatibility.rules import broken_rules
 from ...runtime.graph import Graph
 from ...runtime.layer import Layer, Shape
 from ...runtime.layers.convolution import Convolution
-from ...runtime.layers.wiring import Input
 from ...runtime.net import Net
 from ..analysis.costs import stored_bytes
 from ..fitting.draft import Candidate, Problem
@@ -125,8 +124,7 @@ class Pricer:
         if not (candidate.before or candidate.after):
             return self._shapes
         given = {blob: self._shapes[blob] for blob in original.inputs}
-        inputs = (Input(blob, [], [blob]) for blob in given)
-        graph = Graph([*inputs, *candidate.before, candidate.layer, *candidate.after])
+        graph = Graph.fed_by(given, [*candidate.before, candidate.layer, *candidate.after])
         return Net(graph, threads=1).shapes(given)
 
     def _layer_seconds(

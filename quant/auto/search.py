@@ -9,7 +9,6 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Layer
 from ...runtime.layers.attention import Attention
 from ...runtime.layers.weighted import Quantizable
-from ...runtime.layers.wiring import Input
 from ...runtime.net import Net
 from ..analysis.metrics import decibels
 from ..analysis.sensitivity import Sensitivity, sensitivity_samples
@@ -161,5 +160,4 @@ def _is_too_faint(draft: Draft, layer: Layer) -> bool:
 
 def _net(layer: Layer, candidate: Candidate) -> Net:
     """The int8 candidate as a model of its own, from the inputs of `layer`."""
-    inputs = [Input(blob, [], [blob]) for blob in dict.fromkeys(layer.inputs)]
-    return Net(Graph([*inputs, *candidate.layers]), threads=1)
+    return Net(Graph.fed_by(dict.fromkeys(layer.inputs), candidate.layers), threads=1)

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from ....runtime.graph import Graph
 from ....runtime.layer import Array, Layer
-from ....runtime.layers.wiring import Input
 from ....runtime.net import Net
 from ....runtime.threads import ordered_map
 
@@ -16,8 +15,7 @@ def net_of(layers: Sequence[Layer]) -> Net:
     """Some layers as a model of their own, whose inputs are the other blobs that they read."""
     made = {blob for layer in layers for blob in layer.outputs}
     entries = dict.fromkeys(blob for layer in layers for blob in layer.inputs if blob not in made)
-    inputs = [Input(blob, [], [blob]) for blob in entries]
-    return Net(Graph([*inputs, *(layer.copy() for layer in layers)]), threads=1)
+    return Net(Graph.fed_by(entries, (layer.copy() for layer in layers)), threads=1)
 
 
 class Stepper:
