@@ -12,6 +12,7 @@ from .constants import derived
 from .layout import broadcast_shapes, dense
 from .nodes import Convolution, Geometry, Pool, Product, Untraceable, View
 from .operations import constant, copy, pad, reshape, transpose, whole
+from .sizes import is_free
 
 CHANNELS_LAST, CHANNELS_FIRST = (1, 2, 0), (2, 0, 1)
 _POINTWISE = Geometry((1, 1), (1, 1), (1, 1))
@@ -133,8 +134,12 @@ def _stacked(view: View, batch: Shape, matrix: Shape) -> View:
 def _times_blob(left: View, right: View) -> View:
     step = DEPTH["float" if left.scale is None else "words"]
     batch, depth, columns = right.layout.shape
-    # ARM takes two such steps at a time.
-    if extra := -depth % DEPTH["float" if left.scale is None else "bytes"]:
+    # ARM takes two such steps at a time. A free depth is always padded, so one trace serves all.
+    whole_steps = DEPTH["float" if left.scale is None else "bytes"]
+    extra = whole_steps - depth % whole_steps
+    if whole_steps == 1 or not is_free(depth):
+        extra = -depth % whole_steps
+    if extra:
         left = pad(left, [(0, 0), (0, 0), (0, extra)], 0.0)
         right = pad(right, [(0, 0), (0, extra), (0, 0)], 0.0)
     cells = transpose(reshape(right, (batch, (depth + extra) // step, step, columns)), (0, 1, 3, 2))

@@ -68,7 +68,7 @@ class Executable:
         executable = copy.copy(self)
         executable._sized = values.of(self._sized)
         # The words point into these.
-        executable._tables = [x for x in values.table if isinstance(x, np.ndarray)]
+        executable._tables = [x for x in values.table if type(x) is np.ndarray]
         return executable
 
     @property

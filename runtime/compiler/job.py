@@ -1,7 +1,7 @@
 """Steps as the table of words that native code reads."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -64,7 +64,7 @@ class Job(Loadable):
             if isinstance(pointee, np.ndarray | Symbol):
                 words[word] += _address_of(pointee)
             else:
-                words[word] += function_address(pointee, target)
+                words[word] += _kernel_address(type(pointee), target, *cast(Any, pointee))
         return int64_array(*words)
 
     def _append(self, argument: Argument) -> None:
@@ -91,6 +91,11 @@ class Job(Loadable):
 
 
 _address_of = per_size(address_of)
+
+
+@per_size
+def _kernel_address(kind: type, target: Target, *fields: Any) -> int:
+    return function_address(kind(*fields), target)
 
 
 @per_size

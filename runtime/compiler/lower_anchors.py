@@ -82,7 +82,7 @@ def _window_step(
         # Several registers wide, as long as they hold a row of weights and the sums.
         lanes = max(lanes, 16 if stacked and max(kernel) <= 3 else 8)
     width = vector_width(channels, lanes)
-    pixels = _window_tile(out_width)
+    pixels = _window_tile(out_width, not is_free(out_width))
     row, pixel, _ = source.strides
     tiles = parts(out_width, pixels)
     program, words = work.bind()
@@ -102,11 +102,11 @@ def _window_step(
     )
 
 
-def _window_tile(width: int) -> int:
+@per_size
+def _window_tile(width: int, is_tuned: bool) -> int:
     """The windows of one tile share their loads, which longer tiles do more of."""
-    if is_free(width):
-        return next(n for n in _WINDOW_TILES if n <= width)
-    return min((n for n in _WINDOW_TILES if n <= width), key=lambda n: parts(width, n) * (n + 1.5))
+    fitting = [n for n in _WINDOW_TILES if n <= width]
+    return min(fitting, key=lambda n: parts(width, n) * (n + 1.5)) if is_tuned else fitting[0]
 
 
 def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Format]:

@@ -44,7 +44,7 @@ def elementwise_step(work: Work, target: Target) -> Step:
         Elementwise(len(outer) + 1, width, program),
         [*counts, rows, row_span, size, span, *words],
         math.prod(counts),
-        math.prod(shape) / min(width, target.lanes * 4 // largest) * (len(work) + 2),
+        math.prod(shape) / smaller(width, target.lanes * 4 // largest) * (len(work) + 2),
     )
 
 
@@ -150,7 +150,7 @@ def reduce_step(work: Work, results: Work, kept: Shape, combine: Combine, target
         Reduce(combine, *ranks, not is_kept[-1], width, program, result_program),
         [*counts, *(shape[n] for n in reduced_axes), shape[-1], *words, *result_words],
         math.prod(counts),
-        math.prod(shape) / min(width, target.lanes) * (len(work) + 2),
+        math.prod(shape) / smaller(width, target.lanes) * (len(work) + 2),
     )
 
 

@@ -15,6 +15,7 @@ from typing import Literal, NamedTuple
 from ..kernels.elementwise import Combine
 from ..layer import Array, Shape
 from .layout import Layout, dense
+from .sizes import surely_equal
 
 MAX_ELEMENTS = 2**30
 
@@ -50,7 +51,10 @@ class View(NamedTuple):
 
     @property
     def is_whole(self) -> bool:
-        return self.scale is None and self.layout == self.node.layout
+        own = self.node.layout
+        if self.scale is not None or self.layout is own:
+            return self.scale is None
+        return surely_equal(self.layout.shape, own.shape) and self.layout == own
 
     def with_layout(self, layout: Layout) -> "View":
         return View(self.node, layout, self.scale)

@@ -10,6 +10,7 @@ from ..layer import Array, Shape
 from .fusion import into_parts
 from .layout import Layout, broadcast_shapes, dense, dense_in_order
 from .nodes import Assembly, Constant, Map, Node, Reduction, Rows, Source, Untraceable, View
+from .sizes import is_free
 
 Operand = View | Array | float
 
@@ -139,7 +140,9 @@ def reduce(view: View, axes: Sequence[int], combine: Combine, factor: float = 1.
     """Reduce `axes` to size 1, and multiply the result by `factor`."""
     shape, order = view.layout.shape, view.layout.order()
     axes = [axis for axis in order if axis in axes and shape[axis] > 1]
-    if len(axes) > 1 and math.prod(shape[axis] for axis in axes) > _LONGEST_SUM:
+    count = math.prod(shape[axis] for axis in axes)
+    # Only a sum's result depends on the order.
+    if len(axes) > 1 and ((is_free(count) and combine != "sum") or count > _LONGEST_SUM):
         return reduce(reduce(view, axes[1:], combine), axes[:1], combine, factor)
     node = Reduction(transpose(view, order), [order.index(axis) for axis in axes], combine, factor)
     result: Layout = dense_in_order(

@@ -12,7 +12,7 @@ from ..kernels.target import Target
 from ..layer import Array
 from ..layers.primitives import INT8_MAX
 from .constants import aligned_empty, derived
-from .sizes import settled
+from .sizes import smaller
 from .steps import Loadable, parts
 
 _INT16_MAX = 2**15 - 1
@@ -95,7 +95,7 @@ class Columns(NamedTuple):
 
     @property
     def width(self) -> int:
-        return self.lanes if self.channels >= self.lanes else settled(self.channels)
+        return smaller(self.lanes, self.channels)
 
     @property
     def blocks(self) -> int:

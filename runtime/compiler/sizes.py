@@ -24,10 +24,9 @@ T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 
 
-class _Operation(NamedTuple):
-    result: int
-    function: Callable[..., Any]
-    operands: tuple[int, ...]
+# Where its result goes, a function, and what picks its operands from the values. A plain tuple
+# unpacks twice as quickly as a named one.
+_Operation = tuple[int, Callable[..., Any], Callable[[list[Any]], Sequence[Any]]]
 
 
 class Recording:
@@ -50,7 +49,8 @@ class Recording:
             kind = Size if isinstance(value, int | float) else Symbol
             result = self._results[function, slots] = kind(self, len(self._values), value)
             self._values.append(value)
-            self._operations.append(_Operation(result.slot, function, slots))
+            picked = slots if len(slots) > 1 else [slice(slots[0], slots[0] + 1)]
+            self._operations.append((result.slot, function, operator.itemgetter(*picked)))
         return result
 
     def _constant(self, value: Hashable) -> int:
@@ -69,9 +69,8 @@ class Recording:
         if any(slot in guards and size != values[slot] for slot, size in enumerate(sizes)):
             return None
         values[: len(sizes)] = sizes
-        read = values.__getitem__
         for result, function, operands in self._operations:
-            value = function(*map(read, operands))
+            value = function(*operands(values))
             if result in guards and value != values[result]:
                 return None
             values[result] = value
@@ -219,7 +218,7 @@ def settled(item: T) -> T:
 
 def example(item: T) -> T:
     """The plain value, with no guard: for choices that affect nothing but speed."""
-    return cast(T, item.value) if isinstance(item, Symbol) else item
+    return item.value if isinstance(item, Symbol) else item
 
 
 def per_size(function: F) -> F:
@@ -243,6 +242,25 @@ def if_larger(size: int, other: int, then: int, otherwise: int) -> int:
     return then if size > other else otherwise
 
 
-@per_size
 def int64_array(*words: int) -> Array:
-    return np.array(words, np.int64)
+    """Most words are the same for all sizes, and the others repeat, so a replay sets only a few."""
+    free = {at: word for at, word in enumerate(words) if type(word) is Size}
+    fixed = np.array(list(map(example, words)) if free else words, np.int64)
+    if not free:
+        return fixed
+    distinct = {cast(Size, word).slot: word for word in free.values()}
+    order = {slot: index for index, slot in enumerate(distinct)}
+    places, picks = np.array([(at, order[cast(Size, x).slot]) for at, x in free.items()]).T
+
+    @per_size
+    def filled(*values: int) -> Array:
+        array = fixed.copy()
+        array[places] = np.array(values, np.int64)[picks]
+        return array
+
+    return filled(*distinct.values())
+
+
+def surely_equal(first: Sequence[object], second: Sequence[object]) -> bool:
+    """Sizes that differ in the traced run leave no guard: for where a "no" is always safe."""
+    return list(map(example, first)) == list(map(example, second)) and first == second

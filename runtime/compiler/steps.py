@@ -14,7 +14,7 @@ from ..layer import Array
 from ..layers.primitives import quantize
 from .layout import Layout
 from .nodes import View
-from .sizes import per_size, settled
+from .sizes import per_size
 
 DTYPE: dict[Encoding, Any] = {
     "f32": np.float32,
@@ -104,6 +104,7 @@ Argument = int | float | Place | Table | Array | Loadable
 
 
 class Step(NamedTuple):
+    # Its fields may follow free sizes. Each size then gets the kernel that fits it.
     kernel: Kernel
     arguments: list[Argument]
     units: int
@@ -117,13 +118,9 @@ class Step(NamedTuple):
     layer: str = ""
 
 
+@per_size
 def vector_width(size: int, most: int) -> int:
     """The widest vector that fits an axis of this size. It is a power of two, as `most` is."""
-    return settled(_vector_width(size, most))
-
-
-@per_size
-def _vector_width(size: int, most: int) -> int:
     return min(1 << (size.bit_length() - 1), most)
 
 

@@ -22,8 +22,6 @@ from .tensor import Tensor
 
 # OCR users meet a new width with almost every line. Each holds up to a megabyte.
 _MOST_SIZES = 256
-# The first sizes get traces of their own, whose tiles fit them best.
-_TUNED_SIZES = 2
 # Where a layer needs the value of a size, a template serves little else. Past this many in a row
 # that were never used again, no more are made.
 _MOST_MISSES = 12
@@ -151,7 +149,8 @@ class CompiledLayers:
                 self._templates.insert(0, self._templates.pop(index))
                 self._misses = 0
                 return compiled
-        if len(self._compiled) >= _TUNED_SIZES and self._misses < _MOST_MISSES:
+        # The first size gets a trace of its own, whose tiles fit it best.
+        if self._compiled and self._misses < _MOST_MISSES:
             self._misses += 1
             # A layer may need a real int. If the fault is the model's, a plain trace reports it.
             with contextlib.suppress(UntraceableLayer, ModelError, AttributeError):
