@@ -148,5 +148,4 @@ def _times_blob(left: View, right: View) -> View:
     rows_are_dense = cells.layout.steps[2:] == dense(cells.layout.shape).steps[2:]
     if cells.layout.has_tables or not rows_are_dense or not cells.node.views:
         cells = copy(cells, range(4))
-    node = Product(_with_dense_rows(left), cells)
-    return transpose(reshape(whole(node), (node.shape[1], batch, columns)), (1, 0, 2))
+    return whole(Product(_with_dense_rows(left), cells))

@@ -8,6 +8,7 @@ from .nodes import Anchor, Assembly, Constant, Map, Node, Reduction, View
 # A longer program would spill registers, and take long to compile.
 _MOST_NODES = 64
 _MOST_PARTS = 8
+REDUCED_IN_PLACE = ("absolute", "square")
 
 
 class Group:
@@ -85,7 +86,7 @@ def fuse(nodes: list[Node]) -> list[Group]:
     def only_feeds_reduction(node: Map) -> bool:
         """Such as the sizes whose peak is wanted. In the reduction they need not be stored."""
         kinds = [(type(user), whole) for user, whole in users[node]]
-        return node.function in ("absolute", "square") and kinds == [(Reduction, True)]
+        return node.function in REDUCED_IN_PLACE and kinds == [(Reduction, True)]
 
     # Where possible a Map joins the kernel that makes its last operand...
     for node in nodes:

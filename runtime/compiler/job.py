@@ -85,7 +85,7 @@ class Job(Loadable):
             else:
                 self.words += ARENA_SLOT, self._offsets[buffer] + start
 
-    def _point(self, pointee: Array | Loadable, offset: int = 0) -> None:
+    def _point(self, pointee: Kernel | Array | Loadable, offset: int = 0) -> None:
         self.links.append(Link(len(self.words), pointee))
         self.words.append(offset)
 

@@ -87,6 +87,15 @@ class Layout(NamedTuple):
                 step *= size
         return Layout(self.offset, shape, tuple(reversed(steps)))
 
+    def with_last_axes_joined(self) -> "Layout":
+        """As `reshape`, where no stride will do."""
+        outer, inner = (
+            step if isinstance(step, tuple) else [step * n for n in range(size)]
+            for size, step in zip(self.shape[-2:], self.steps[-2:], strict=True)
+        )
+        table = tuple([a + b for a in outer for b in inner])
+        return Layout(self.offset, (*self.shape[:-2], len(table)), (*self.steps[:-2], table))
+
     def order(self) -> list[int]:
         """The axes from the slowest in memory to the quickest. Those that stand still are first."""
         pace = [math.gcd(*s) if isinstance(s, tuple) else abs(s) for s in self.steps]

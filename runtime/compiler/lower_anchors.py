@@ -6,29 +6,40 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from ..kernels.dots import CELL_BYTES, DEPTH, Dot, has_sdot, needs_unsigned_input
-from ..kernels.gemm import STEP_BYTES, Gemm
-from ..kernels.program import Encoding
+from ..kernels.gemm import Gemm
+from ..kernels.sums import STEP_BYTES
 from ..kernels.target import Target
 from ..kernels.window import Window
 from ..layer import Array
 from ..layers.primitives import INT8_MAX
 from .bounds import lowest_level
-from .lower_winograd import choose_tile_size, winograd_step
+from .lower_winograd import choose_tiling, winograd_step
 from .nodes import Anchor, Convolution, Pool, Product, View
 from .packing import Columns, pack_depthwise, pack_depthwise_stacks, pack_panels, saturating_steps
 from .programs import Work
 from .sizes import if_larger, int64_array, is_free, larger, per_size, smaller
 from .steps import FLOATS, Argument, Format, Place, Step, natural_format, parts, vector_width
-from .tiling import choose_columns, choose_rows, choose_unrolling, lookahead_pace
+from .tiling import (
+    choose_columns,
+    choose_rows,
+    choose_rows_within,
+    choose_unrolling,
+    lookahead_pace,
+)
 
 Read = Callable[[View, Format], Place]
 
 # Bytes are about a quarter quicker than int16, as long as few of their steps must be halved.
 _MOST_HALVED = 1 / 8
+# Past this offset, few pairs of steps fit int16.
+_LARGEST_PAIRED_OFFSET = 48
+_FEWEST_PAIRED_CHANNELS = 8
 # What one pass over the weights may read of the input, so that it stays in the core's cache.
 _SPAN_BYTES = 96 * 1024
 _MOST_TILES_PER_SPAN = 16
 _FEWEST_UNITS = 16
+_SHALLOW_BYTES, _FEWEST_UNROLLED_PIXELS = 256, 128
+_TALLEST_BAND, _TALLEST_UNROLLED = 8, 3
 _WINDOW_TILES = (8, 7, 5, 3, 1)
 
 
@@ -42,6 +53,8 @@ class _Walk(NamedTuple):
     weight_row: int
     # Single steps after the runs. Their offsets follow those of the taps.
     extra_steps: int = 0
+    # Of a panel, if its steps are taken in pairs.
+    marks_start: int = 0
 
 
 class _Blocks(NamedTuple):
@@ -90,14 +103,20 @@ def _window_step(
     weights: Argument = np.empty(0)
     if isinstance(node, Convolution):
         weights = (pack_depthwise_stacks if stacked else pack_depthwise)(node.weight)
-    stacks = stacked, stacked == kernel[0]
+    if stacked:
+        unrolled = int(stacked == kernel[0])
+    else:
+        unrolled = kernel[0] if max(kernel) <= _TALLEST_UNROLLED and target.family == "x86" else 0
+    stacks = stacked, unrolled
+    # At least two bands, for two threads.
+    band = parts(height, larger(parts(height, _TALLEST_BAND), 2))
     return Step(
         Window(combine, source.format.encoding, *along, pixels, width, program, *stacks),
         [
             *(source, weights, row * stride[0], row * dilation[0], pixel, kernel[0]),
-            *(out_width, tiles, channels, *words),
+            *(height, band, out_width, tiles, channels, *words),
         ],
-        height * tiles,
+        parts(height, band) * tiles,
         node.size / min(width, target.lanes) * (kernel[0] * kernel[1] + len(work)),
     )
 
@@ -114,16 +133,20 @@ def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Format]:
     weight, x = node.weight, node.views[0]
     if x.scale is None:
         return "float", FLOATS
-    if target.byte_dot == "smmla" and node.shape[0] * node.shape[1] > 1:
+    has_rows = node.shape[0] * node.shape[1] > 1
+    if target.byte_dot == "smmla" and has_rows:
         return "octets", natural_format(x)
+    # One row waits for its weights, however they are multiplied.
+    pairs = target.byte_dot == "maddubs" and has_rows and weight.shape[1] >= _FEWEST_PAIRED_CHANNELS
     if x.node.nonnegative or not needs_unsigned_input(target):
-        return "bytes", natural_format(x)
+        return "paired" if pairs else "bytes", natural_format(x)
     if target.byte_dot == "vnni":
         return "bytes", Format("u8", x.scale, INT8_MAX)
     offset = -lowest_level(x)
     halved = saturating_steps(weight, weight.shape[2], offset)
     if len(halved) <= _MOST_HALVED * weight[0].size / DEPTH["bytes"]:
-        return "bytes", Format("u8", x.scale, offset)
+        pairs = pairs and offset <= _LARGEST_PAIRED_OFFSET
+        return "paired" if pairs else "bytes", Format("u8", x.scale, offset)
     return "words", Format("s16", x.scale)
 
 
@@ -135,8 +158,8 @@ def _columns(count: int, dot: Dot, target: Target) -> Columns:
 def _convolution_step(node: Convolution, work: Work, read: Read, target: Target) -> Step:
     dot, form = _arithmetic(node, target)
     x = node.views[0]
-    if size := choose_tile_size(node, dot, target):
-        return winograd_step(node, size, read(x, natural_format(x)), work, target)
+    if tiling := choose_tiling(node, dot, target):
+        return winograd_step(node, tiling, read(x, natural_format(x)), work, target)
     source = read(x, form)
     outputs, channels, kernel_h, kernel_w = node.weight.shape
     _, stride, dilation = node.window
@@ -149,18 +172,19 @@ def _convolution_step(node: Convolution, work: Work, read: Read, target: Target)
         for y in range(kernel_h)
         for x in range(0, kernel_w, merged)
     ]
+    run = CELL_BYTES[dot] * parts(merged * channels, DEPTH[dot])
     columns = _columns(outputs // node.groups, dot, target)
     can_saturate = form.offset and target.byte_dot == "maddubs"
     halved = saturating_steps(node.weight, len(taps), form.offset) if can_saturate else []
     panels = pack_panels(node.weight, dot, columns, len(taps), form.offset, halved)
     blocks = [
-        [group * channel_bytes, (group * columns.blocks + block) * panels.block_bytes]
+        [group * channel_bytes, (group * columns.blocks + block) * panels.block_bytes, 0]
         + [group * columns.channels + first for first in firsts]
         for group in range(node.groups)
         for block, firsts in enumerate(columns.firsts())
     ]
-    run = CELL_BYTES[dot] * parts(merged * channels, DEPTH[dot])
-    walk = _Walk(row * stride[0], pixel * stride[1], len(taps), run, 0, len(halved))
+    ends = len(halved), panels.marks_start
+    walk = _Walk(row * stride[0], pixel * stride[1], len(taps), run, 0, *ends)
     for step in halved:
         tap, start = divmod(step * STEP_BYTES, run)
         taps.append(taps[tap] + start)
@@ -168,10 +192,20 @@ def _convolution_step(node: Convolution, work: Work, read: Read, target: Target)
     return _gemm_step(node, work, dot, columns, (source, panels), taps, table, walk, target)
 
 
+def _product_arithmetic(node: Product, target: Target) -> tuple[Dot, Format, Format]:
+    left, right = map(natural_format, node.views)
+    if not node.holds_sums:
+        return "float", left, right
+    if target.family == "arm" or (target.family == "x86" and node.views[0].node.nonnegative):
+        return "bytes", left, right
+    if target.byte_dot == "vnni":
+        return "bytes", Format("u8", left.scale, INT8_MAX), right
+    return "words", Format("s16", left.scale), Format("s16", right.scale)
+
+
 def _product_step(node: Product, work: Work, read: Read, target: Target) -> Step:
-    dot: Dot = "float" if not node.holds_sums else "bytes" if target.family == "arm" else "words"
-    encoding: Encoding = "s8" if dot == "bytes" else "s16"
-    left, right = (read(x, Format(encoding, x.scale) if x.scale else FLOATS) for x in node.views)
+    dot, *formats = _product_arithmetic(node, target)
+    left, right = map(read, node.views, formats)
     batch, steps, count, cell = right.layout.shape
     cell_bytes = cell * right.format.item_bytes
     if is_free(count):
@@ -191,10 +225,16 @@ def _product_blocks(
     batch: int, left_stride: int, right_stride: int, cell_bytes: int, *shape: int
 ) -> Array:
     columns = Columns(*shape)
-    firsts = np.array(columns.firsts(), np.int64)
-    offsets = np.column_stack([np.zeros_like(firsts[:, 0]), firsts[:, 0] * cell_bytes, firsts])
-    per_group = [left_stride, right_stride, *[columns.channels] * columns.vectors]
-    return offsets + np.arange(batch)[:, None, None] * per_group
+    of_first = np.array([[0, x[0] * cell_bytes, 0, *x] for x in columns.firsts()], np.int64)
+    per_matrix = [left_stride, right_stride, 1, *[0] * columns.vectors]
+    return of_first + np.arange(batch)[:, None, None] * per_matrix
+
+
+def _is_mostly_epilogue(work: Work, pixels: int, depth_bytes: int) -> bool:
+    """So much of the time that it pays to compile it for each register of a tile."""
+    if is_free(pixels) or pixels < _FEWEST_UNROLLED_PIXELS:
+        return False
+    return depth_bytes <= _SHALLOW_BYTES and work.bind()[0].is_short
 
 
 def _gemm_step(
@@ -209,8 +249,18 @@ def _gemm_step(
     target: Target,
 ) -> Step:
     height, width, _ = node.shape
-    pixels, depth_bytes = height * width, walk.tap_count * walk.run + walk.extra_steps * STEP_BYTES
-    rows = choose_rows(pixels, columns, dot, target)
+    # Each matrix of a batch has blocks of its own.
+    pixels = width if isinstance(node, Product) else height * width
+    depth_bytes = walk.tap_count * walk.run + walk.extra_steps * STEP_BYTES
+    rows, stays_in_rows = choose_rows(pixels, columns, dot, target), False
+    if isinstance(node, Convolution) and _is_mostly_epilogue(work, pixels, depth_bytes):
+        flat = [x.reshape((1, pixels, node.shape[2])) for x in work.layouts]
+        if None not in flat and walk.row_stride == width * walk.pixel_stride:
+            work.rearrange([layout for layout in flat if layout])
+            height, width = 1, pixels
+        if fitting := choose_rows_within(width, height, columns, dot, target):
+            rows, stays_in_rows = fitting, True
+            pixels = height * rows * parts(width, rows)
     tiles = parts(pixels, rows)
     tiles_per_span = smaller(
         _SPAN_BYTES // (rows * larger(walk.pixel_stride, 1)),
@@ -232,6 +282,7 @@ def _gemm_step(
         has_one_tap=walk.tap_count == 1,
         starts_at_zero=operands[0].format.encoding != "u8",
         has_extra_steps=walk.extra_steps > 0,
+        stays_in_rows=stays_in_rows,
     )
     registers = blocks.length * columns.vectors * columns.lanes // target.lanes
     return Step(

@@ -1,21 +1,25 @@
 """Steps for elementwise work, reductions, copies and borders."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from ..kernels.elementwise import Combine, Elementwise, Reduce
+from ..kernels.ir import I8, I16, I32
 from ..kernels.movement import Border, Transpose
-from ..kernels.program import KIND, Access
+from ..kernels.program import Access
 from ..kernels.target import Target
 from ..layer import Shape
 from .layout import Layout, collapse, dense
 from .programs import LARGEST_PICKED_STEP, Work, access
-from .sizes import if_larger, larger, settled, smaller
+from .sizes import if_larger, is_free, larger, settled, smaller
 from .steps import Argument, Place, Step, parts, vector_width
 
 # Elements in a unit of work: enough to hide the cost of starting one.
 _UNIT_SIZE = 2048
+_LONGEST_TABLE = 64
+_KIND_OF_SIZE = {1: I8, 2: I16, 4: I32}
 
 
 def _with_rank(layout: Layout, rank: int) -> Layout:
@@ -23,8 +27,10 @@ def _with_rank(layout: Layout, rank: int) -> Layout:
 
 
 def elementwise_step(work: Work, target: Target) -> Step:
-    layouts = collapse(work.layouts)
+    layouts = _with_runs_apart(collapse(work.layouts))
     woven = _weave_count(layouts, len(work.sources))
+    if not woven:
+        layouts = _with_longer_rows(layouts, len(work.sources))
     work.rearrange([_with_rank(layout, 3 if woven else 2) for layout in layouts])
     shape = work.layouts[0].shape
     if woven:
@@ -46,6 +52,33 @@ def elementwise_step(work: Work, target: Target) -> Step:
         math.prod(counts),
         math.prod(shape) / smaller(width, target.lanes * 4 // largest) * (len(work) + 2),
     )
+
+
+def _with_runs_apart(layouts: list[Layout]) -> list[Layout]:
+    """A channel shuffle's table takes from a few dense runs in turn: they get an axis."""
+    table = layouts[0].inner_step
+    if not isinstance(table, tuple) or 1 not in table:
+        return layouts
+    count, gap = table.index(1), table[1]
+    shape = (*layouts[0].shape[:-1], len(table) // count, count)
+    if table != tuple(n // count + n % count * gap for n in range(shape[-2] * count)):
+        return layouts
+    others = [split for layout in layouts[1:] if (split := layout.reshape(shape))]
+    runs = Layout(layouts[0].offset, shape, (*layouts[0].steps[:-1], 1, gap))
+    return [runs, *others] if len(others) == len(layouts) - 1 else layouts
+
+
+def _with_longer_rows(layouts: list[Layout], source_count: int) -> list[Layout]:
+    """Short last axes as one, where the results allow it. The sources are then read by tables."""
+    shape = layouts[0].shape
+    if len(shape) < 2 or any(map(is_free, shape[-2:])) or shape[-1] > LARGEST_PICKED_STEP:
+        return layouts
+    joined = (*shape[:-2], shape[-2] * shape[-1])
+    results = [x for layout in layouts[source_count:] if (x := layout.reshape(joined))]
+    if joined[-1] > _LONGEST_TABLE or len(results) < len(layouts) - source_count:
+        return layouts
+    sources = [x.reshape(joined) or x.with_last_axes_joined() for x in layouts[:source_count]]
+    return _with_longer_rows(sources + results, source_count)
 
 
 def _weave_count(layouts: list[Layout], source_count: int) -> int:
@@ -72,8 +105,8 @@ def _woven_access(place: Place) -> tuple[Access, list[Argument]]:
 def copy_step(source: Place, result: Place, nonnegative: bool, target: Target) -> Step:
     """Copy, and quantize on the way if the formats differ."""
     source, result = _in_result_order(source, result)
-    if source.format == result.format and (axis := _transposed_axis(source, result)) is not None:
-        return _transpose_step(source, result, axis, target)
+    if source.format == result.format and (step := _transpose_step(source, result, target)):
+        return step
     work = Work()
     encoded = source.format == result.format
     work.store(work.load(source), result, nonnegative=nonnegative, encoded=encoded)
@@ -82,48 +115,58 @@ def copy_step(source: Place, result: Place, nonnegative: bool, target: Target) -
 
 def is_transposition(source: Place, result: Place) -> bool:
     """Such a copy is quick only between equal formats."""
-    return _transposed_axis(*_in_result_order(source, result)) is not None
+    return _transposition(*_in_result_order(source, result)) is not None
 
 
 def _in_result_order(source: Place, result: Place) -> tuple[Place, Place]:
     order = result.layout.order()
     reading, writing = collapse([source.layout.transpose(order), result.layout.transpose(order)])
-    if reading.steps and isinstance(table := reading.steps[-1], tuple) and 1 in table:
-        # A channel shuffle's table takes from a few dense runs in turn.
-        count, gap = table.index(1), table[1]
-        shape = (*reading.shape[:-1], len(table) // count, count)
-        if table == tuple(n // count + n % count * gap for n in range(shape[-2] * count)):
-            reading = Layout(reading.offset, shape, (*reading.steps[:-1], 1, gap))
-            writing = writing.reshape(shape) or writing
     return source.with_layout(reading), result.with_layout(writing)
 
 
-def _transposed_axis(source: Place, result: Place) -> int | None:
-    """The axis that is adjacent in the source, if it is not the result's and both are long."""
-    shape, steps = source.layout.shape, source.layout.steps
-    if source.layout.has_tables or 1 not in steps[:-1] or result.layout.steps[-1] != 1:
+class _Transposition(NamedTuple):
+    # The axis that is adjacent in the source. The last of the shape is adjacent in the result.
+    axis: int
+    shape: Shape
+    # Neighbours that stay together move as one wider element.
+    cell_bytes: int
+
+
+def _transposition(source: Place, result: Place) -> _Transposition | None:
+    """None unless both of the axes that swap are long."""
+    shape, reading, writing = source.layout.shape, source.layout.steps, result.layout.steps
+    if source.layout.has_tables or len(shape) < 2 or writing[-1] != 1:
         return None
-    axis = steps.index(1)
-    return axis if smaller(shape[axis], shape[-1]) > LARGEST_PICKED_STEP else None
+    cell = 1
+    if reading[-1] == 1 and not is_free(shape[-1]):
+        cell, shape = shape[-1], shape[:-1]
+    cell_bytes, last = cell * result.format.item_bytes, len(shape) - 1
+    if cell_bytes not in _KIND_OF_SIZE or cell not in reading[:last] or writing[last] != cell:
+        return None
+    axis = reading.index(cell)
+    is_long = smaller(shape[axis], shape[-1]) > LARGEST_PICKED_STEP
+    return _Transposition(axis, shape, cell_bytes) if is_long else None
 
 
-def _transpose_step(source: Place, result: Place, axis: int, target: Target) -> Step:
-    shape = source.layout.shape
-    outer = [n for n in range(len(shape) - 1) if n != axis]
-    rows, columns = shape[-1], shape[axis]
+def _transpose_step(source: Place, result: Place, target: Target) -> Step | None:
+    if not (found := _transposition(source, result)):
+        return None
+    axis, shape, cell_bytes = found
+    *outer, last = (n for n in range(len(shape)) if n != axis)
+    rows, columns = shape[last], shape[axis]
     block = vector_width(smaller(rows, columns), target.lanes)
     counts = [*(shape[n] for n in outer), parts(larger(rows, columns), block)]
     return Step(
-        Transpose(KIND[source.format.encoding], len(outer), block),
+        Transpose(_KIND_OF_SIZE[cell_bytes], len(outer), block),
         [
             *(source, result),
             *counts,
-            *(source.strides[n] for n in (*outer, -1)),
+            *(source.strides[n] for n in (*outer, last)),
             *(result.strides[n] for n in (*outer, axis)),
             *(larger(rows, columns), smaller(rows, columns), if_larger(columns, rows, 0, 1)),
         ],
         math.prod(counts),
-        source.layout.size / block * 8,
+        math.prod(shape) / block * 8,
     )
 
 
@@ -169,7 +212,7 @@ def border_step(result: Place, start: Shape, inside: Shape, value: float) -> Ste
     sizes, strides, lows, highs = zip(*axes, strict=True)
     rows = math.prod(sizes[:-1])
     return Step(
-        Border({1: "i8", 2: "i16", 4: "i32"}[encoded.itemsize], len(axes) - 1),
+        Border(_KIND_OF_SIZE[encoded.itemsize], len(axes) - 1),
         [result, *sizes, *strides, *lows, *highs, int.from_bytes(encoded.tobytes(), "little")],
         rows,
         rows * 40 + (result.layout.size - math.prod(inside)) / 8,

@@ -3,10 +3,17 @@
 import numpy as np
 
 from ..kernels.dots import DEPTH, Dot
-from ..kernels.gemm import STEP_BYTES
 from ..kernels.ir import CACHE_LINE
+from ..kernels.sums import STEP_BYTES
 from ..kernels.target import Target
-from ..kernels.winograd import VARIANTS, Winograd
+from ..kernels.winograd import (
+    InputTransform,
+    OutputTransform,
+    PointProducts,
+    Winograd,
+    product_bytes,
+)
+from ..kernels.winograd_transforms import VARIANTS, Tiling
 from ..layer import Array
 from ..layers.primitives import INT8_MAX
 from .constants import derived
@@ -17,13 +24,12 @@ from .sizes import larger, per_size, settled
 from .steps import Place, Step, parts, vector_width
 from .tiling import choose_columns, choose_rows, choose_unrolling, lookahead_pace, product_cycles
 
-_GEOMETRY = Geometry((3, 3), (1, 1), (1, 1))
 # Cycles per point of a tile, for a vector of inputs and for a vector of outputs.
 _INPUT_CYCLES, _OUTPUT_CYCLES = 2.5, 3.5
 # Weights come from the shared cache or from memory, at about this many bytes per cycle.
 _WEIGHT_BYTES_PER_CYCLE = 10
 # A span's transformed inputs and products should stay in the core's own cache.
-_SPAN_BYTES = 384 * 1024
+_SPAN_BYTES = 192 * 1024
 _FEWEST_SPANS_TO_SHARE = 4
 
 
@@ -42,19 +48,21 @@ def _cycles(outputs: int, dot: Dot, rows: int, depth: int, target: Target) -> fl
     return max(fetching, multiplying) + 0.3 * min(fetching, multiplying)
 
 
-def choose_tile_size(node: Convolution, direct: Dot, target: Target) -> int | None:
+def choose_tiling(node: Convolution, direct: Dot, target: Target) -> Tiling | None:
     """None where the direct product is quicker, or where Winograd's would not be exact."""
-    if node.window != _GEOMETRY or node.groups > 1 or (node.holds_sums and target.family != "x86"):
+    if node.groups > 1 or (node.holds_sums and target.family != "x86"):
         return None
-    sizes = tuple(size for size in VARIANTS if _is_exact(node, size))
+    fitting = [x for x in VARIANTS if node.window == Geometry((3, 3), (x.stride,) * 2, (1, 1))]
+    if not (exact := tuple(tiling for tiling in fitting if _is_exact(node, tiling))):
+        return None
     # Floats round by the method, so a trace with free sizes must choose as any other would.
     (height, width, outputs), channels = node.shape, node.weight.shape[1]
-    return settled(_quickest(sizes, height, width, outputs, channels, _dot(node), direct, target))
+    return settled(_quickest(exact, height, width, outputs, channels, _dot(node), direct, target))
 
 
 @per_size
 def _quickest(
-    sizes: tuple[int, ...],
+    tilings: tuple[Tiling, ...],
     height: int,
     width: int,
     outputs: int,
@@ -62,62 +70,70 @@ def _quickest(
     dot: Dot,
     direct: Dot,
     target: Target,
-) -> int | None:
-    costs: dict[int | None, float] = {
+) -> Tiling | None:
+    # Long sides count as one of a few lengths, so that the choice seldom changes with a free size.
+    height, width = (n if n <= 32 else 5 << (n.bit_length() - 3) for n in (height, width))
+    costs: dict[Tiling | None, float] = {
         None: _cycles(outputs, direct, height * width, 9 * channels, target)
     }
-    for size in sizes:
-        tiles, points = parts(height, size) * parts(width, size), (size + 2) ** 2
+    for tiling in tilings:
+        tiles = parts(height, tiling.size) * parts(width, tiling.size)
         transforms = _INPUT_CYCLES * parts(channels, _input_width(channels, dot, target))
         transforms += _OUTPUT_CYCLES * parts(outputs, target.lanes)
-        if size <= min(height, width):
-            costs[size] = points * (
+        if tiling.size <= min(height, width):
+            costs[tiling] = tiling.points * (
                 _cycles(outputs, dot, tiles, channels, target) + tiles * transforms
             )
     return min(costs, key=costs.__getitem__)
 
 
-def _is_exact(node: Convolution, size: int) -> bool:
+def _is_exact(node: Convolution, tiling: Tiling) -> bool:
     if not node.holds_sums:
         return True
     weight = node.weight
     largest = derived(
         weight, "largest sum", lambda: int(np.abs(weight, dtype=np.int16).sum((1, 2, 3)).max())
     )
-    return largest * INT8_MAX < 2 ** (31 - VARIANTS[size].lost_bits)
+    return largest * INT8_MAX < 2 ** (31 - VARIANTS[tiling].lost_bits)
 
 
-def _packing(weight: Array, size: int, dot: Dot, columns: Columns) -> Packing:
-    variant = VARIANTS[size]
+def _packing(weight: Array, tiling: Tiling, dot: Dot, columns: Columns) -> Packing:
+    variant = VARIANTS[tiling]
     matrix = np.array(variant.filter_matrix) / (variant.gain if dot == "float" else 1)
     depth = in_cells(np.arange(0, weight[0].size, 9)[None], DEPTH[dot])
     transform = np.kron(matrix, matrix)
     return Packing(weight, WEIGHT_TYPE[dot], panel_channels(columns), depth, 0, transform)
 
 
-def winograd_step(node: Convolution, size: int, source: Place, work: Work, target: Target) -> Step:
+def winograd_step(
+    node: Convolution, tiling: Tiling, source: Place, work: Work, target: Target
+) -> Step:
     (height, width, outputs), channels, dot = node.shape, node.weight.shape[1], _dot(node)
     columns = choose_columns(outputs, dot, target)
-    panels = _packing(node.weight, size, dot, columns)
-    points = len(panels.transform)
-    across = parts(width, size)
-    tiles = across * parts(height, size)
+    panels = _packing(node.weight, tiling, dot, columns)
+    points = tiling.points
+    across = parts(width, tiling.size)
+    tiles = across * parts(height, tiling.size)
     rows = choose_rows(tiles, columns, dot, target)
     input_width = _input_width(channels, dot, target)
     program, words = work.bind()
     run = STEP_BYTES * parts(channels, DEPTH[dot])
-    tile = rows, columns.vectors, columns.width
-    kernel = Winograd(size, dot, *tile, input_width, program, choose_unrolling(run, dot, target))
+    phases = (
+        InputTransform(tiling, dot, input_width),
+        PointProducts(tiling, dot, rows, columns.vectors, choose_unrolling(run, dot, target)),
+        OutputTransform(tiling, dot, columns.vectors, columns.width, program),
+    )
 
     tile_bytes = CACHE_LINE * (parts(points * run, CACHE_LINE) + 1)
-    bytes_per_tile = tile_bytes + kernel.product_bytes(target)
+    bytes_per_tile = tile_bytes + product_bytes(tiling, columns.vectors, target)
     # Each span reads all the weights again, so large weights call for long spans.
     room = max(_SPAN_BYTES, panels.nbytes // 4)
     span = rows * parts(parts(tiles, rows), parts(tiles * bytes_per_tile, room))
     spans = parts(tiles, span)
     return Step(
-        kernel,
+        Winograd(),
         [
+            *phases,
             *(source, panels, np.array(columns.firsts(), np.int64)),
             *(*source.strides[:2], channels, run, tile_bytes, panels.panel_bytes),
             *(height, width, across, tiles, span, columns.blocks),

@@ -90,6 +90,7 @@ class Map(Node):
         self.nonnegative = (
             function in ("absolute", "square", "exp")
             or (function == "maximum" and any(signs))
+            or (function == "where" and all(signs[1:]))
             or (function in ("minimum", "add", "multiply", "divide") and all(signs))
         )
 
@@ -186,10 +187,10 @@ class Product(Anchor):
     """Matrices that are both known only at run time.
 
     `left` is (batch, rows, depth) and `right` is (batch, steps, columns, depth of one step).
-    The result is (1, rows, batch x columns), as from a convolution with a group per batch.
+    The result is (batch, rows, columns).
     """
 
     def __init__(self, left: View, right: View) -> None:
         batch, rows, _ = left.layout.shape
-        super().__init__((1, rows, batch * right.layout.shape[2]), [left, right])
+        super().__init__((batch, rows, right.layout.shape[2]), [left, right])
         self.holds_sums = left.scale is not None

@@ -7,10 +7,10 @@ import numpy as np
 
 from ..kernels.elementwise import Combine
 from ..layer import Array, Shape
-from .fusion import into_parts
+from .fusion import REDUCED_IN_PLACE, into_parts
 from .layout import Layout, broadcast_shapes, dense, dense_in_order
 from .nodes import Assembly, Constant, Map, Node, Reduction, Rows, Source, Untraceable, View
-from .sizes import is_free
+from .sizes import is_free, surely_equal
 
 Operand = View | Array | float
 
@@ -84,6 +84,22 @@ def pad(view: View, widths: Sequence[Sequence[int]], value: float) -> View:
     return assemble(shape, view.layout.order(), [view], [start], value)
 
 
+def repeat(view: View, count: int, axis: int) -> View:
+    offset, shape, steps = view.layout
+    if not is_free(shape[axis]):
+        indices = [n // count for n in range(shape[axis] * count)]
+        return view.with_layout(view.layout.take(axis, indices))
+    # A table would tie the trace to this size.
+    after = axis + 1
+    spread = Layout(
+        offset, (*shape[:after], count, *shape[after:]), (*steps[:after], 0, *steps[after:])
+    )
+    order = [n + (n > axis) for n in view.layout.order()]
+    order.insert(order.index(axis) + 1, after)
+    copied = copy(view.with_layout(spread), order)
+    return reshape(copied, (*shape[:axis], shape[axis] * count, *shape[after:]))
+
+
 def _leadership(view: View) -> tuple[int, bool, int]:
     """The operand that ranks highest decides how a result lies in memory."""
     computed = not isinstance(view.node, Source | Constant)
@@ -98,6 +114,9 @@ def elementwise(function: str, operands: Sequence[Operand]) -> View:
     lead = max(views, key=lambda view: (view.layout.size, _leadership(view)))
     covering = lead.covering_order() if lead.layout.shape == shape else None
     order = covering or lead.layout.broadcast(shape).order()
+    if len(shape) == 2 and not surely_equal(lead.layout.shape, shape):
+        # A column and a row, as for attention's mask. Neither has an order to keep.
+        order = [0, 1]
 
     aligned: list[View | float] = []
     for x in operands:
@@ -144,8 +163,27 @@ def reduce(view: View, axes: Sequence[int], combine: Combine, factor: float = 1.
     # Only a sum's result depends on the order.
     if len(axes) > 1 and ((is_free(count) and combine != "sum") or count > _LONGEST_SUM):
         return reduce(reduce(view, axes[1:], combine), axes[:1], combine, factor)
-    node = Reduction(transpose(view, order), [order.index(axis) for axis in axes], combine, factor)
+    operand, reduced = _in_own_shape(transpose(view, order), [order.index(axis) for axis in axes])
+    node = Reduction(_made_anew(operand), reduced, combine, factor)
     result: Layout = dense_in_order(
         tuple(1 if n in axes else s for n, s in enumerate(shape)), order
     )
     return View(node, result)
+
+
+def _in_own_shape(view: View, axes: list[int]) -> tuple[View, list[int]]:
+    """The view and these axes of it, where only axes of size 1 keep its node from fusing."""
+    shapes = view.layout.shape, view.node.shape
+    ours, its = ([axis for axis, size in enumerate(shape) if size > 1] for shape in shapes)
+    if not surely_equal([shapes[0][n] for n in ours], [shapes[1][n] for n in its]):
+        return view, axes
+    return reshape(view, view.node.shape), [its[ours.index(axis)] for axis in axes]
+
+
+def _made_anew(view: View) -> View:
+    """Sizes and squares in the reduction's own shape, where they fuse and need not be stored."""
+    node = view.node
+    if isinstance(node, Map) and node.function in REDUCED_IN_PLACE and node.views[0].is_whole:
+        operand = node.views[0].with_layout(view.layout)
+        return whole(Map(view.layout.shape, node.function, [operand]))
+    return view

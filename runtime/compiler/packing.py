@@ -7,6 +7,7 @@ import numpy as np
 
 from ..kernels.calling import call
 from ..kernels.dots import DEPTH, Dot
+from ..kernels.ir import CACHE_LINE
 from ..kernels.pack import NumberType, Pack
 from ..kernels.target import Target
 from ..layer import Array
@@ -16,7 +17,15 @@ from .sizes import smaller
 from .steps import Loadable, parts
 
 _INT16_MAX = 2**15 - 1
-WEIGHT_TYPE = {"float": np.float32, "words": np.int16, "bytes": np.int8, "octets": np.int8}
+_BYTE_DOTS = dict.fromkeys(("bytes", "paired", "octets"), np.int8)
+WEIGHT_TYPE: dict[str, Any] = {"float": np.float32, "words": np.int16, **_BYTE_DOTS}
+
+
+class Pairing(NamedTuple):
+    """What `Pack` needs to mark the steps that cannot be taken with the next."""
+
+    limit: int = 0
+    run_steps: int = 0
 
 
 @dataclass(frozen=True, eq=False)
@@ -38,11 +47,17 @@ class Packing(Loadable):
     depth: Array
     sum_factor: int | None = None
     transform: Array = field(default_factory=lambda: np.empty((1, 0)))
+    pairing: Pairing | None = None
+
+    @property
+    def marks_start(self) -> int:
+        lane_bytes = self.depth.size * np.dtype(self.dtype).itemsize
+        return self.channels.shape[1] * (lane_bytes if self.sum_factor is None else lane_bytes + 4)
 
     @property
     def panel_bytes(self) -> int:
-        lane_bytes = self.depth.size * np.dtype(self.dtype).itemsize
-        return self.channels.shape[1] * (lane_bytes if self.sum_factor is None else lane_bytes + 4)
+        marks = CACHE_LINE * parts(len(self.depth), CACHE_LINE) if self.pairing else 0
+        return self.marks_start + marks
 
     @property
     def block_bytes(self) -> int:
@@ -56,14 +71,15 @@ class Packing(Loadable):
     def layout(self) -> tuple[object, ...]:
         """Packings of one weight are alike if this is equal."""
         tables = ((x.shape, x.tobytes()) for x in (self.channels, self.depth, self.transform))
-        return np.dtype(self.dtype), self.sum_factor, *tables
+        return np.dtype(self.dtype), self.sum_factor, self.pairing, *tables
 
     def kernel(self, stored: Array) -> Pack:
         """`stored` holds the weights in C order, in any type that is exact."""
         types = (cast(NumberType, np.dtype(kind).name) for kind in (stored.dtype, self.dtype))
         source, result = types
         has_sums = self.sum_factor is not None
-        return Pack(source, result, self.depth.shape[1], has_sums, self.transform.shape[1])
+        cell, taps = self.depth.shape[1], self.transform.shape[1]
+        return Pack(source, result, cell, has_sums, taps, self.pairing is not None)
 
     def arguments(self, stored: Array) -> list[int | Array]:
         """The kernel's, after `stored` and the result."""
@@ -72,6 +88,7 @@ class Packing(Loadable):
             np.ascontiguousarray(self.transform, np.float32),
             *(stored.nbytes // len(stored), self.channels.shape[1], len(self.depth)),
             *(len(self.transform), self.panel_bytes, self.sum_factor or 0),
+            *(self.pairing or Pairing()),
         ]
 
     def load(self, target: Target) -> Array:
@@ -129,6 +146,10 @@ def panel_depth(weight: Array, dot: Dot, taps: int) -> Array:
     return in_cells(runs, DEPTH[dot])
 
 
+def _largest_weight_sum(offset: int) -> int:
+    return _INT16_MAX // (INT8_MAX + offset)
+
+
 def saturating_steps(weight: Array, taps: int, offset: int) -> list[int]:
     """The steps in which `pmaddubsw` could overflow the int16 that it adds two products in."""
 
@@ -139,7 +160,7 @@ def saturating_steps(weight: Array, taps: int, offset: int) -> list[int]:
         return np.abs(pairs).max(axis=0).max(axis=1)
 
     largest = derived(weight, ("largest pairs", taps), largest_pairs)
-    return np.flatnonzero(largest > _INT16_MAX // (INT8_MAX + offset)).tolist()
+    return np.flatnonzero(largest > _largest_weight_sum(offset)).tolist()
 
 
 def pack_panels(
@@ -150,12 +171,13 @@ def pack_panels(
     The `halved` steps take one weight of each pair, and come again at the end for the other.
     """
     depth = panel_depth(weight, dot, taps)
+    pairing = Pairing(_largest_weight_sum(offset), len(depth) // taps) if dot == "paired" else None
     if halved:
         others = depth[halved]
         depth[halved, 1::2] = others[:, ::2] = -1
         depth = np.concatenate([depth, others])
     channels = panel_channels(columns, len(weight) // columns.channels)
-    return Packing(weight, WEIGHT_TYPE[dot], channels, depth, -offset)
+    return Packing(weight, WEIGHT_TYPE[dot], channels, depth, -offset, pairing=pairing)
 
 
 def pack_depthwise(weight: Array) -> Packing:

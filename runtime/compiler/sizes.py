@@ -242,18 +242,18 @@ def if_larger(size: int, other: int, then: int, otherwise: int) -> int:
     return then if size > other else otherwise
 
 
-def int64_array(*words: int) -> Array:
+def int64_array(*words: Any) -> Array:
     """Most words are the same for all sizes, and the others repeat, so a replay sets only a few."""
     free = {at: word for at, word in enumerate(words) if type(word) is Size}
     fixed = np.array(list(map(example, words)) if free else words, np.int64)
     if not free:
         return fixed
-    distinct = {cast(Size, word).slot: word for word in free.values()}
+    distinct = {word.slot: word for word in free.values()}
     order = {slot: index for index, slot in enumerate(distinct)}
-    places, picks = np.array([(at, order[cast(Size, x).slot]) for at, x in free.items()]).T
+    places, picks = np.array([(at, order[x.slot]) for at, x in free.items()]).T
 
     @per_size
-    def filled(*values: int) -> Array:
+    def filled(*values: Any) -> Array:
         array = fixed.copy()
         array[places] = np.array(values, np.int64)[picks]
         return array

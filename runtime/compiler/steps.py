@@ -100,7 +100,7 @@ class Loadable(ABC):
         """Make it in this process."""
 
 
-Argument = int | float | Place | Table | Array | Loadable
+Argument = int | float | Place | Table | Array | Loadable | Kernel
 
 
 class Step(NamedTuple):

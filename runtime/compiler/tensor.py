@@ -260,6 +260,12 @@ def _split(x: Tensor, sections: Any, axis: int = 0) -> list[Tensor]:
     return [x.take(part, axis) for part in np.split(np.arange(x.shape[axis]), sections)]
 
 
+def _repeat(x: Tensor, repeats: Any, axis: int) -> Tensor:
+    if not isinstance(repeats, int) or repeats < 1:
+        raise Untraceable
+    return Tensor(operations.repeat(x.traced, repeats, normalize_axis_index(axis, x.ndim)))
+
+
 def _flip(x: Tensor, axis: Any) -> Tensor:
     axes = normalize_axis_tuple(axis, x.ndim)
     return x[tuple(slice(None, None, -1 if n in axes else 1) for n in range(x.ndim))]
@@ -306,6 +312,7 @@ _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
     np.broadcast_to: _broadcast_to,
     np.take: Tensor.take,
     np.split: _split,
+    np.repeat: _repeat,
     np.flip: _flip,
     np.concatenate: _concatenate,
     np.stack: _stack,

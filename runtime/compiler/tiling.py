@@ -3,8 +3,8 @@
 import functools
 
 from ..kernels.dots import CELL_BYTES, DEPTH, Dot, spare_registers, step_cost, steps_per_load
-from ..kernels.gemm import Unrolling
 from ..kernels.ir import CACHE_LINE
+from ..kernels.sums import Unrolling
 from ..kernels.target import Target
 from .packing import Columns
 from .sizes import is_free, smaller
@@ -23,7 +23,10 @@ _JOINED_COSTS = {1: 1.2, 2: 1.1, 3: 1.1, 4: 1.0, 5: 1.1, 6: 1.05}
 
 def _row_choices(registers: int, dot: Dot, target: Target) -> range:
     """The heights of tiles that fit, for a row of sums in this many registers."""
-    if steps_per_load(dot, target) == 1:
+    if dot == "paired":
+        # The weights of two steps, their inputs, and two products.
+        most = (target.registers - 2 * registers - 4) // registers
+    elif steps_per_load(dot, target) == 1:
         most = (target.registers - registers - 1 - spare_registers(dot, target)) // registers
     else:
         # Each row keeps its input in a register, and the weights pass through two.
@@ -88,6 +91,22 @@ def _best_rows(pixels: int, columns: Columns, dot: Dot, target: Target) -> int:
         return cycles * (1 if rows == choices[-1] else 1.04)
 
     return min(choices, key=cost)
+
+
+@functools.lru_cache(maxsize=4096)
+def choose_rows_within(
+    width: int, height: int, columns: Columns, dot: Dot, target: Target
+) -> int | None:
+    """For tiles that each lie in one row of the image. None if they would waste too much."""
+    registers = _registers(columns, target)
+
+    def cost(rows: int, width: int = width, height: int = height) -> float:
+        return height * parts(width, rows) * _cycles(rows, registers, dot, target)
+
+    fitting = [rows for rows in _row_choices(registers, dot, target) if rows <= width]
+    best = min(fitting, key=cost, default=None)
+    usual = cost(_best_rows(width * height, columns, dot, target), width * height, 1)
+    return best if best and cost(best) <= 1.04 * usual else None
 
 
 def choose_unrolling(run: int, dot: Dot, target: Target) -> Unrolling:

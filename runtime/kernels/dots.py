@@ -5,16 +5,18 @@ around it, and the layout of packed weights, are the same for all. Only the cell
 instruction are longer: eight int8.
 """
 
+from collections.abc import Sequence
 from typing import Literal
 
 from .ir import FLOAT, I8, I16, I32, Value
 from .target import Target
 
-Dot = Literal["float", "words", "bytes", "octets"]
+# "paired" is bytes for x86 without VNNI, two steps at a time wherever int16 holds their sum.
+Dot = Literal["float", "words", "bytes", "paired", "octets"]
 
 # How many products one step adds to a lane.
-DEPTH: dict[Dot, int] = {"float": 1, "words": 2, "bytes": 4, "octets": 8}
-CELL_BYTES: dict[Dot, int] = {"float": 4, "words": 4, "bytes": 4, "octets": 8}
+DEPTH: dict[Dot, int] = {"float": 1, "words": 2, "bytes": 4, "paired": 4, "octets": 8}
+CELL_BYTES: dict[Dot, int] = {"float": 4, "words": 4, "bytes": 4, "paired": 4, "octets": 8}
 
 
 def sum_kind(dot: Dot) -> str:
@@ -41,7 +43,7 @@ def step_cost(dot: Dot, target: Target) -> float:
     """Against a single multiply-add. The extra instructions partly run on other ports."""
     if not spare_registers(dot, target):
         return 1
-    return 1.2 if dot == "words" else 2
+    return {"words": 1.2, "paired": 1.5}.get(dot, 2)
 
 
 def needs_unsigned_input(target: Target) -> bool:
@@ -88,14 +90,25 @@ def _add_byte_products(target: Target, sums: Value, x: Value, weights: Value) ->
         return code.call("llvm.aarch64.neon.sdot.v4i32.v16i8", [sums, weights, x], I32, lanes)
     if target.byte_dot == "maddubs":
         # The pair sums saturate at int16; the compiler halves each step in which they could.
-        name = "avx512.pmaddubs.w.512" if lanes == 16 else "avx2.pmadd.ub.sw"
-        pairs = code.call(f"llvm.x86.{name}", [x, weights], I16, 2 * lanes)
+        pairs = pair_sums(x, weights)
         return sums + _pmaddwd(pairs, pairs.like(1))
     # Two products of values within ±127 fit an int16.
     first, second = (_half_of_each_lane(x, n) * _half_of_each_lane(weights, n) for n in (0, 1))
     if target.family == "arm":
         return sums + code.call("llvm.aarch64.neon.saddlp.v4i32.v8i16", [first + second], I32, 4)
     return sums + _add_pairs((first + second).to(I32))
+
+
+def pair_sums(x: Value, weights: Value) -> Value:
+    """x86's `pmaddubsw`: unsigned bytes times signed ones, with neighbours added in int16."""
+    name = "avx512.pmaddubs.w.512" if x.width == 64 else "avx2.pmadd.ub.sw"
+    return x.code.call(f"llvm.x86.{name}", [x, weights], I16, x.width // 2)
+
+
+def accumulate_twice(sums: Value, xs: Sequence[Value], weights: Sequence[Value]) -> Value:
+    """Two steps of bytes in three multiplies rather than four, if int16 holds their sum."""
+    first, second = (pair_sums(x.view(I8), w.view(I8)) for x, w in zip(xs, weights, strict=True))
+    return sums + _pmaddwd(first + second, first.like(1))
 
 
 def _pmaddwd(a: Value, b: Value) -> Value:

@@ -4,147 +4,19 @@ Rows are output pixels and columns are output channels. Nothing is copied first:
 the channels-last input where it lies, one run of bytes for each tap of the filter.
 """
 
-from collections.abc import Sequence
+from contextlib import nullcontext
 from typing import NamedTuple
 
-from .dots import CELL_BYTES, Dot, accumulate, steps_per_load, sum_kind
-from .ir import FLOAT, I16, I32, I64, Code, Value, Variable, zipped
+from ..layers.primitives import INT8_MAX
+from .dots import Dot, sum_kind
+from .ir import I8, I32, I64, Code, Value, Variable, join
 from .program import Epilogue, Program, Tile
+from .sums import STEP_BYTES, Lookahead, Sums, Unrolling
 from .target import Target
 
-STEP_BYTES = 4
 # The sums of several tiles wait on the stack, so that they share the start of the epilogue.
 # A frame should stay within a page, which Windows would otherwise want probed.
 _WAITING_BYTES = {"arm": 3072, "x86": 2048, "any": 2048}
-
-
-class Unrolling(NamedTuple):
-    """How a run divides into loads of the input that serve `steps_per_load` steps each."""
-
-    has_whole_loads: bool = True
-    # None if it is known only at run time.
-    steps_left: int | None = 0
-
-
-class Sums:
-    """A tile of running sums, held in registers, and its place in the weights.
-
-    With "octets" a register has two channels of two rows, where otherwise it is part of one row.
-    """
-
-    def __init__(
-        self,
-        dot: Dot,
-        target: Target,
-        rows: int,
-        initial: Sequence[Value],
-        weights: Value,
-        columns: Sequence[Value | int] = (),
-        weight_row: Value | None = None,
-    ) -> None:
-        """Weights are packed, unless `columns` and `weight_row` say where their vectors are."""
-        self.dot, self.target, self.weights = dot, target, Variable(weights)
-        if dot == "octets":
-            rows, initial = rows // 2, [x.shuffle([n, n + 1] * 2) for x in initial for n in (0, 2)]
-        self.cells = [[Variable(vector) for vector in initial] for _ in range(rows)]
-        vector_bytes = target.lanes * STEP_BYTES
-        self.columns = columns or [n * vector_bytes for n in range(len(initial))]
-        self.weight_row = weight_row or len(initial) * vector_bytes
-        self.rows_per_step = 2 if columns and dot == "bytes" else 1
-
-    def add_run(
-        self,
-        inputs: Sequence[Value],
-        start: Value,
-        run: Value,
-        unrolling: Unrolling,
-        ahead: "Lookahead",
-    ) -> None:
-        """Add the products of the `run` bytes that lie `start` past each row's address."""
-        steps, cell = steps_per_load(self.dot, self.target), CELL_BYTES[self.dot]
-        length = run & -(steps * cell) if steps > 1 else run
-        stop = start + length
-        if steps == 1:
-            # Counting up to zero saves the comparison, in a loop that is short.
-            inputs, start, stop = [x + stop for x in inputs], length * -1, stop.like(0)
-        if unrolling.has_whole_loads:
-            # One index for all rows is cheaper than the pointer for each that LLVM prefers.
-            with run.code.loop(start, stop, steps * cell, as_written=True) as offset:
-                self.add_steps([address + offset for address in inputs], steps)
-                if steps == 1:
-                    ahead.advance()
-        if unrolling.steps_left is None:
-            with run.code.when(length < run), run.code.loop(stop, start + run, cell) as offset:
-                self.add_steps([address + offset for address in inputs], 1)
-        elif unrolling.steps_left:
-            self.add_steps([address + stop for address in inputs], unrolling.steps_left)
-
-    def add_steps(self, inputs: Sequence[Value], count: int) -> None:
-        kind, lanes = sum_kind(self.dot), self.target.lanes
-        # Integers lie in the arena, which has room for a load that goes past them.
-        width = count if kind == FLOAT else lanes
-        by_lane = steps_per_load(self.dot, self.target) > 1
-        loaded = [x.load(kind, width).opaque() for x in inputs] if by_lane else []
-
-        def operand(row: int, step: int) -> Value:
-            if self.dot == "octets":
-                return _halves(loaded[2 * row], loaded[2 * row + 1], step)
-            if loaded:
-                return loaded[row].shuffle([step] * lanes)
-            return inputs[row].load(kind).splat(lanes)
-
-        for step in range(count):
-            vectors = (self._load_weights(column) for column in self.columns)
-            xs = (operand(row, step) for row in range(len(self.cells)))
-            # One side waits in registers, while the other is loaded as it is needed.
-            if loaded:
-                held = list(enumerate(xs))
-                pairs = ((row, vector) for vector in enumerate(vectors) for row in held)
-            else:
-                held = list(enumerate(vectors))
-                pairs = ((row, vector) for row in enumerate(xs) for vector in held)
-            for (row, x), (column, vector) in pairs:
-                cell = self.cells[row][column]
-                cell.set(accumulate(self.dot, self.target, cell.get(), x, vector))
-            self.weights.set(self.weights.get() + self.weight_row * self.rows_per_step)
-
-    def _load_weights(self, column: Value | int) -> Value:
-        address, lanes = self.weights.get() + column, self.target.lanes
-        if self.rows_per_step == 1:
-            return address.load(sum_kind(self.dot), lanes)
-        pairs = [row.load(I16, lanes) for row in (address, address + self.weight_row)]
-        return zipped(*pairs).view(I32)
-
-    def values(self) -> list[list[Value]]:
-        rows = [[cell.get() for cell in row] for row in self.cells]
-        if self.dot != "octets":
-            return rows
-        return [
-            [_halves(a, b, half) for a, b in zip(row[::2], row[1::2], strict=True)]
-            for row in rows
-            for half in (0, 1)
-        ]
-
-
-def _halves(first: Value, second: Value, half: int) -> Value:
-    """The same half of both vectors, side by side."""
-    a, b = (vector.view(I64).opaque() for vector in (first, second))
-    return a.shuffle([half, 2 + half], b).opaque().view(I32)
-
-
-class Lookahead:
-    """Fetches the next panel of weights, a little at each step, while this one is used again.
-
-    Otherwise the first tile of each panel would wait for memory, and the others leave it idle.
-    ARM's tiles are tall and read the weights slowly, so its own prefetcher keeps up.
-    """
-
-    def __init__(self, start: Value, pace: Value) -> None:
-        self.cursor, self.pace = Variable(start), pace
-
-    def advance(self) -> None:
-        self.cursor.get().prefetch()
-        self.cursor.set(self.cursor.get() + self.pace)
 
 
 class Pixels:
@@ -182,13 +54,26 @@ class Pixels:
         return [variable.get() for variable in addresses]
 
 
+class _Block(NamedTuple):
+    source: Value
+    panel: Value
+    # The address of the initial sums.
+    starts: Value
+    first_row: Value
+    channels: list[Value]
+
+
 class Gemm(NamedTuple):
     """One unit of work is a span of pixels for one block of `vectors` x `width` channels.
 
     A vector may be several registers wide. The block table has, for each block, its offset in the
-    input (for groups), its offset in the weights, and the first channel of each vector. Packed
-    weights start with a row of initial sums and are read straight through. Others are a matrix of
-    cells, each a float or two integers. A step takes one row of it, or with "bytes" two.
+    input (for groups), its offset in the weights, its first row of the result, and the first
+    channel of each vector. Packed weights start with a row of initial sums and are read straight
+    through. Others are a matrix of cells, each a float or two integers. A step takes one row of
+    it, or with "bytes" two. Unless the sums start at zero, its inputs are offset by 127.
+
+    If a tile `stays_in_rows`, the last of each row of the image moves back, and `pixel_count`
+    counts that overlap too. The epilogue then takes the sums straight from their registers.
     """
 
     dot: Dot
@@ -201,72 +86,115 @@ class Gemm(NamedTuple):
     has_one_tap: bool = False
     starts_at_zero: bool = False
     has_extra_steps: bool = False
+    stays_in_rows: bool = False
 
     def emit(self, code: Code, target: Target) -> None:
         source, weights, taps, blocks = (code.address() for _ in range(4))
-        row_stride, pixel_stride, tap_count, run, weight_row, extra_steps = code.integers(6)
+        row_stride, pixel_stride, tap_count, run, weight_row = code.integers(5)
+        extra_steps, marks_start = code.integers(2)
         out_width, pixel_count, span, inner_count, blocks_inner = code.integers(5)
         panel_bytes, pace = code.integers(2)
         epilogue = Epilogue(code, self.program, self.width)
         kind, register_bytes = sum_kind(self.dot), target.lanes * STEP_BYTES
         per_vector = -(-self.width // target.lanes)
         registers = self.vectors * per_vector
-        tile_bytes = self.rows * registers * register_bytes
-        batch = self.rows * max(_WAITING_BYTES[target.family] // tile_bytes, 1)
-        waiting = Tile(code, kind, batch, registers, target.lanes)
-        # Where the rows of the input follow on from each other, they are walked as one.
-        is_flat = row_stride.equals(pixel_stride * out_width)
-        pixels = Pixels(self.rows, row_stride, pixel_stride, is_flat.select(pixel_count, out_width))
+        zeros = [code.constant(0, kind, target.lanes)] * registers
 
-        def start_sums(panel: Value, channels: list[Value]) -> Sums:
-            initial = [code.constant(0, kind, target.lanes)] * registers
-            if not self.packed:
-                cell_bytes = 2 if self.dot == "bytes" else STEP_BYTES
-                columns = [
-                    (channel - channels[0] + n * target.lanes) * cell_bytes
-                    for channel in channels
-                    for n in range(per_vector)
-                ]
-                return Sums(self.dot, target, self.rows, initial, panel, columns, weight_row)
+        def over_matrix(rows: int, initial: list[Value], panel: Value, at: list[Value]) -> Sums:
+            cell_bytes = 2 if self.dot == "bytes" else STEP_BYTES
+            columns = [
+                (channel - at[0] + n * target.lanes) * cell_bytes
+                for channel in at
+                for n in range(per_vector)
+            ]
+            return Sums(self.dot, target, rows, initial, panel, columns, weight_row)
+
+        def cancelled_offsets(panel: Value, channels: list[Value]) -> Value:
+            """The row of initial sums that a matrix lacks."""
+            offsets, row = code.stack_bytes(STEP_BYTES), Tile(code, I32, 1, registers, target.lanes)
+            offsets.store(code.constant(INT8_MAX, I8, STEP_BYTES))
+            sums = over_matrix(1, zeros, panel, channels)
+            with code.loop(0, run, STEP_BYTES):
+                sums.add_steps([offsets], 1)
+            row.put(0, [[total * -1 for total in sums.values()[0]]])
+            return row.memory
+
+        def start_sums(block: _Block) -> Sums:
+            initial = zeros
             if not self.starts_at_zero:
-                starts = [panel + n * register_bytes for n in range(registers)]
-                initial = [address.load(kind, target.lanes) for address in starts]
-            return Sums(self.dot, target, self.rows, initial, panel + registers * register_bytes)
+                addresses = [block.starts + n * register_bytes for n in range(registers)]
+                initial = [address.load(kind, target.lanes) for address in addresses]
+            if not self.packed:
+                return over_matrix(self.rows, initial, block.panel, block.channels)
+            steps = block.panel + registers * register_bytes
+            return Sums(self.dot, target, self.rows, initial, steps)
 
-        def finish(first: Value, count: Value, channels: list[Value]) -> None:
+        def multiply(inputs: list[Value], block: _Block, ahead: Lookahead) -> list[list[Value]]:
+            sums, marks = start_sums(block), Variable(block.panel + marks_start)
+            with nullcontext() if self.has_one_tap else code.loop(0, tap_count) as tap:
+                start = taps.word(tap) if tap else run.like(0)
+                if self.dot == "paired":
+                    sums.add_paired_run(inputs, start, run, marks, ahead)
+                else:
+                    sums.add_run(inputs, start, run, self.unrolling, ahead)
+            if self.has_extra_steps:
+                with code.loop(tap_count, tap_count + extra_steps) as tap:
+                    sums.add_steps([address + taps.word(tap) for address in inputs], 1)
+            return sums.values()
+
+        def finish(waiting: Tile, first: Value, count: Value, block: _Block) -> None:
             """Run the epilogue along each row of the image that the waiting sums lie in."""
-            vectors = [epilogue.per_channel(channel) for channel in channels]
+            vectors = [epilogue.per_channel(channel) for channel in block.channels]
             top, left = divmod(first, out_width)
-            y = Variable(top)
+            y = Variable(block.first_row + top)
             with code.loop(left * -1, count, out_width) as row_start:
                 start, stop = row_start.max(0), (row_start + out_width).min(count)
                 epilogue.drain(waiting, (start, stop), [y.get(), start - row_start], vectors)
                 y.set(y.get() + 1)
 
-        with code.loop(code.begin, code.end) as unit:
-            outer, inner = divmod(unit, inner_count)
-            block_index = blocks_inner.differs(0).select(inner, outer)
-            first = blocks_inner.differs(0).select(outer, inner) * span
-            last = (first + span).min(pixel_count)
-            block = blocks + block_index * (8 * (2 + self.vectors))
-            panel = weights + block.word(1)
-            channels = [block.word(2 + n) for n in range(self.vectors)]
-            pixels.start(source + block.word(0), first)
-            ahead = Lookahead(panel + panel_bytes, pace)
-
+        def across_rows(first: Value, last: Value, block: _Block, ahead: Lookahead) -> None:
+            tile_bytes = self.rows * registers * register_bytes
+            batch = self.rows * max(_WAITING_BYTES[target.family] // tile_bytes, 1)
+            waiting = Tile(code, kind, batch, registers, target.lanes)
+            # Where the rows of the input follow on from each other, they are walked as one.
+            width = row_stride.equals(pixel_stride * out_width).select(pixel_count, out_width)
+            pixels = Pixels(self.rows, row_stride, pixel_stride, width)
+            pixels.start(block.source, first)
             with code.loop(first, last, batch) as pixel:
                 count = (last - pixel).min(batch)
                 with code.loop(0, count, self.rows) as row:
                     inputs = pixels.next_tile(pixel_count - pixel - row)
-                    sums = start_sums(panel, channels)
-                    if self.has_one_tap:
-                        sums.add_run(inputs, run.like(0), run, self.unrolling, ahead)
-                    else:
-                        with code.loop(0, tap_count) as tap:
-                            sums.add_run(inputs, taps.word(tap), run, self.unrolling, ahead)
-                    if self.has_extra_steps:
-                        with code.loop(tap_count, tap_count + extra_steps) as tap:
-                            start = taps.word(tap)
-                            sums.add_steps([address + start for address in inputs], 1)
-                    waiting.put(row, sums.values())
-                finish(pixel, count, channels)
+                    waiting.put(row, multiply(inputs, block, ahead))
+                finish(waiting, pixel, count, block)
+
+        def within_rows(first: Value, last: Value, block: _Block, ahead: Lookahead) -> None:
+            width = divmod(out_width + (self.rows - 1), self.rows)[0] * self.rows
+            y, x = map(Variable, divmod(first, width))
+            with code.loop(first, last, self.rows):
+                left = x.get().min(out_width - self.rows)
+                corner = block.source + (y.get() * row_stride + left * pixel_stride)
+                sums = multiply([corner + pixel_stride * n for n in range(self.rows)], block, ahead)
+                # Loaded any earlier, they would take the sums' registers.
+                vectors = [epilogue.per_channel(channel) for channel in block.channels]
+                runs = epilogue.along([block.first_row + y.get(), left])
+                for row, run_at in zip(sums, runs, strict=False):
+                    for n, (channel, loaded) in enumerate(vectors):
+                        root = join(row[n * per_vector : (n + 1) * per_vector])
+                        run_at(channel, root.head(self.width), loaded)
+                wraps = x.get() + self.rows >= width
+                y.set(y.get() + wraps.to(I64))
+                x.set(wraps.select(width.like(0), x.get() + self.rows))
+
+        with code.loop(code.begin, code.end) as unit:
+            outer, inner = divmod(unit, inner_count)
+            entry = blocks + blocks_inner.differs(0).select(inner, outer) * (8 * (3 + self.vectors))
+            first = blocks_inner.differs(0).select(outer, inner) * span
+            panel = weights + entry.word(1)
+            channels = [entry.word(3 + n) for n in range(self.vectors)]
+            has_starts = self.packed or self.starts_at_zero
+            starts = panel if has_starts else cancelled_offsets(panel, channels)
+            block = _Block(source + entry.word(0), panel, starts, entry.word(2), channels)
+            walk = within_rows if self.stays_in_rows else across_rows
+            walk(
+                first, (first + span).min(pixel_count), block, Lookahead(panel + panel_bytes, pace)
+            )

@@ -2,6 +2,7 @@
 
 from typing import Literal, NamedTuple
 
+from .dots import pair_sums
 from .ir import FLOAT, I8, I16, I32, Code, Value, Variable
 from .target import Target
 
@@ -34,10 +35,26 @@ def _sum_of_bytes(start: Value, count: Value, width: int) -> Value:
     return total.get()
 
 
+def _exceed(rows: list[Value], size: Value, limit: Value, target: Target) -> Value:
+    """Whether the weights of one sign that meet in an int16 add up to more than `limit`."""
+    code, width = size.code, 4 * target.lanes
+    ones, largest = code.constant(1, I8, width), Variable(code.constant(0, I16, width // 2))
+    with code.loop(0, size, width) as at:
+        first, second = ((row + at).load(I8, width) for row in rows)
+        above = pair_sums(ones, first.max(0)) + pair_sums(ones, second.max(0))
+        below = pair_sums(ones, first.min(0)) + pair_sums(ones, second.min(0))
+        largest.set(largest.get().max(above).max(below * -1))
+    name = f"llvm.vector.reduce.smax.v{width // 2}i16"
+    return code.call(name, [largest.get()], I16, 0).to(limit.kind) > limit
+
+
 class Pack(NamedTuple):
     """One unit of work is a block of a `Packing`, which says what goes where.
 
     With `taps`, each weight is that many adjacent numbers, and a matrix turns them into points.
+
+    If it `marks`, a byte for each step follows the steps. It is 0 where the step and the next, in
+    the same run, may be added up in int16: where their weights of one sign stay within a limit.
     """
 
     stored: NumberType
@@ -45,10 +62,12 @@ class Pack(NamedTuple):
     cell: int
     has_sums: bool
     taps: int
+    marks: bool = False
 
     def emit(self, code: Code, target: Target) -> None:
         source, result, channels, depth, matrix = (code.address() for _ in range(5))
         filter_bytes, lanes, steps, points, point_bytes, sum_factor = code.integers(6)
+        limit, run_steps = code.integers(2)
         item_bytes, cell_bytes = ITEM_BYTES[self.stored], self.cell * ITEM_BYTES[self.packed]
         is_integer = self.stored == "int8" and self.packed in ("int8", "int16")
 
@@ -98,6 +117,16 @@ class Pack(NamedTuple):
                         total = values.multiply_add(factor.splat(width), total)
                     store(row + (point * point_bytes + first * cell_bytes), total)
 
+        def mark(marks: Value) -> None:
+            row_bytes = lanes * cell_bytes
+            with code.loop(0, steps) as step:
+                row = marks + (step - steps) * row_bytes
+                is_last = divmod(step + 1, run_steps)[1].equals(0) | (step + 1).equals(steps)
+                (marks + step).store(is_last.to(I8))
+                with code.when(is_last.equals(0)):
+                    rows = [row, row + row_bytes]
+                    (marks + step).store(_exceed(rows, row_bytes, limit, target).to(I8))
+
         def filter_of(lane: Value) -> Value:
             channel = (channels + (block * lanes + lane) * 4).load(I32)
             return source + channel.to(lane.kind) * filter_bytes
@@ -118,3 +147,5 @@ class Pack(NamedTuple):
                 places = [(index.max(0) * item_bytes, index >= 0) for index in indices]
                 (transform if self.taps else copy)(row.get(), places)
                 row.set(row.get() + lanes * cell_bytes)
+            if self.marks:
+                mark(row.get())

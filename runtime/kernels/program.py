@@ -4,7 +4,8 @@ A kernel walks a domain whose last axis it handles in vectors. At each vector it
 program, handing it the value that it has just computed, if any, as the "root".
 """
 
-from collections.abc import Callable, Sequence
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, NamedTuple
 
 from .functions import apply, as_number
@@ -14,6 +15,7 @@ from .quantizing import Clamp, Quantizer
 # How a buffer holds its values. "u8" is int8 plus an offset; "s16" is int8 widened.
 Encoding = Literal["f32", "i32", "s8", "u8", "s16"]
 KIND: dict[Encoding, str] = {"f32": FLOAT, "i32": I32, "s8": I8, "u8": I8, "s16": I16}
+_LONGEST_UNROLLED = 14
 
 
 class Access(NamedTuple):
@@ -49,6 +51,12 @@ class Program(NamedTuple):
 
     instructions: tuple[tuple[Any, ...], ...]
     stores: tuple[Store, ...]
+
+    @property
+    def is_short(self) -> bool:
+        """Writing it out for each of several vectors then pays, and compiles soon enough."""
+        names = [name for name, *_ in self.instructions]
+        return len(names) + len(self.stores) <= _LONGEST_UNROLLED and "exp" not in names
 
 
 class Array:
@@ -160,6 +168,29 @@ class Epilogue:
         """Fix the outer coordinates. The result runs the program at an inner index."""
         return self._at_rows({array: array.row(coordinates) for array in self._all_arrays})
 
+    def along(self, coordinates: Sequence[Value]) -> Iterator[Callable[..., Value]]:
+        """As `at`, for these coordinates and then each next one on the last outer axis."""
+        *outer, first = coordinates
+        rows = {array: array.row(coordinates) for array in self._all_arrays}
+        for count in itertools.count(1):
+            yield self._at_rows(rows.copy())
+            for array, row in rows.items():
+                if array.access.outer[-1] == "stride":
+                    rows[array] = row + array.outer_words[-1]
+                elif array.access.outer[-1] == "table":
+                    rows[array] = array.row([*outer, first + count])
+
+    def run_along(
+        self, roots: Iterable[Value], coordinates: Sequence[Value], channels: Channels
+    ) -> None:
+        """Run on each of these, along the last outer axis from `coordinates`."""
+        if self.program.is_short:
+            for root, run in zip(roots, self.along(coordinates), strict=False):
+                run(channels.first, root, channels.loaded)
+        else:
+            tile = Tile.holding(roots)
+            self.drain(tile, (0, tile.rows), coordinates, [channels])
+
     def drain(
         self,
         tile: "Tile",
@@ -216,18 +247,19 @@ class Epilogue:
 class Tile:
     """A block of vectors on the stack.
 
-    Kernels park their sums here and run the epilogue in a loop. Unrolled, it would be no quicker
-    and would take several times as long to compile.
+    Kernels park their sums here and run the epilogue in a loop. Unrolled, a long one would be no
+    quicker and would take several times as long to compile.
     """
 
     def __init__(self, code: Code, kind: str, rows: int, columns: int, lanes: int) -> None:
         self.kind, self.vector_bytes = kind, lanes * BYTES[kind]
-        self.row_bytes = columns * self.vector_bytes
+        self.rows, self.row_bytes = rows, columns * self.vector_bytes
         self.memory = code.stack_bytes(rows * self.row_bytes)
 
     @classmethod
-    def holding(cls, vectors: Sequence[Value]) -> "Tile":
+    def holding(cls, values: Iterable[Value]) -> "Tile":
         """A tile of one column."""
+        vectors = list(values)
         tile = cls(vectors[0].code, vectors[0].kind, len(vectors), 1, vectors[0].width)
         tile.put(0, [[vector] for vector in vectors])
         return tile
@@ -237,5 +269,5 @@ class Tile:
         for n, vector in enumerate(vector for row in rows for vector in row):
             (start + n * self.vector_bytes).store(vector)
 
-    def get(self, row: Value, width: int) -> Value:
-        return (self.memory + row * self.row_bytes).load(self.kind, width)
+    def address(self, row: Value | int, column: int) -> Value:
+        return self.memory + (row * self.row_bytes + column * self.vector_bytes)

@@ -7,7 +7,7 @@ import numpy as np
 
 from ..layer import Array, Float, Int, Layer, PartialShape, Shape, Weight, register
 from .blocks import BlockQuantizable
-from .products import ROWS, WHOLE, Matrix, SelfScaling, product
+from .products import ROWS, WHOLE, Matrix, Operand, SelfScaling, product
 
 
 class Attention(SelfScaling):
@@ -99,23 +99,24 @@ class MultiHeadAttention(Attention, BlockQuantizable):
             layout += [self.matrix_layout(matrix), Weight(_bias_name(matrix), matrix.shape[:1])]
         return layout + self.scale_layout()
 
-    def _project(self, x: Array, matrix: Matrix) -> Array:
+    def _tokens(self, x: Array, axes: Shape) -> Operand:
         if math.prod(x.shape[:-2]) != 1:
             raise self.error(f"it takes (tokens, features), but an input is {x.shape}")
-        # Whichever side ncnn's Gemm has on the left gets a scale per row.
-        tokens = self.scaled(x.reshape(-1, x.shape[-1]), WHOLE if matrix.axes == ROWS else ROWS)
+        return self.scaled(x.reshape(-1, x.shape[-1]), axes)
+
+    def _project(self, tokens: Operand, matrix: Matrix) -> Array:
         if self.is_blocked:
             y = self.block_product(tokens.values, matrix)
         else:
             y = product(tokens, self.stored(matrix).transposed())
         return y + self.weights[_bias_name(matrix)]
 
-    def _heads(self, x: Array, matrix: Matrix, cached: Array | None = None) -> Array:
-        """The projection of `x` as (heads, tokens, features), after the `cached` tokens."""
+    def _heads(self, tokens: Operand, matrix: Matrix, cached: Array | None = None) -> Array:
+        """The projection as (heads, tokens, features), after the `cached` tokens."""
         if cached is not None and cached.size and self.source_count > 1:
             # Cross-attention: the other sequence does not grow.
             return cached
-        y = self._project(x, matrix)
+        y = self._project(tokens, matrix)
         return _after(cached, y.reshape(y.shape[0], self.num_heads, -1).swapaxes(0, 1))
 
     def source(self, index: int) -> int:
@@ -124,7 +125,9 @@ class MultiHeadAttention(Attention, BlockQuantizable):
 
     def mix(self, inputs: Sequence[Array]) -> Sequence[Array]:
         """What the last projection reads, and the keys and values."""
-        query, key, value = (inputs[self.source(index)] for index in range(3))
+        # Whichever side ncnn's Gemm has on the left gets a scale per row: here, the weights.
+        sources = [self._tokens(x, WHOLE) for x in inputs[: self.source_count]]
+        query, key, value = (sources[self.source(index)] for index in range(3))
         for_query, for_key, for_value, _ = self.matrices()
         cached_keys, cached_values = self.caches(inputs)
         k, v = self._heads(key, for_key, cached_keys), self._heads(value, for_value, cached_values)
@@ -133,7 +136,7 @@ class MultiHeadAttention(Attention, BlockQuantizable):
 
     def forward(self, *inputs: Array) -> Sequence[Array]:
         mixed, k, v = self.mix(inputs)
-        y = self._project(mixed, self.matrices()[-1])
+        y = self._project(self._tokens(mixed, ROWS), self.matrices()[-1])
         return [y, k, v] if self.kv_cache else [y]
 
     def partial_shape(self, inputs: Sequence[PartialShape]) -> PartialShape:

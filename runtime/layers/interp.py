@@ -10,6 +10,13 @@ from ..layer import Array, Float, Int, Layer, PartialShape, Passes, Text, regist
 from .axes import as_image, named_sizes, require_choice, require_inputs, require_size
 from .expression import check_expression, evaluate_expression, inputs_read
 
+# Floats make no error with these, so a trace need not know the size that they apply to.
+_EXACT_FACTORS = (1, 2, 4, 8)
+
+
+def _scaled(size: int, scale: float) -> int:
+    return size * int(scale) if scale in _EXACT_FACTORS else int(np.float32(size) * scale)
+
 
 def linear_taps(fraction: Array) -> dict[int, Array]:
     """The weight of each neighbour, by its offset from the pixel before the sampled point."""
@@ -77,9 +84,7 @@ class Interp(Layer):
         if self.output_height and self.output_width:
             return self.output_height, self.output_width
         height, width = x.shape[-2:] if x.ndim > 1 else (1, 1)
-        return int(np.float32(height) * self.height_scale), int(
-            np.float32(width) * self.width_scale
-        )
+        return _scaled(height, self.height_scale), _scaled(width, self.width_scale)
 
     def _step(self, size: int, count: int, *, is_width: bool) -> float:
         """How far apart the output's pixels lie in the input. A scale counts before rounding."""
@@ -92,6 +97,9 @@ class Interp(Layer):
         size = x.shape[axis]
         step = self._step(size, count, is_width=axis == x.ndim - 1)
         if self.resize_type == self.NEAREST:
+            for factor in _EXACT_FACTORS:
+                if step * factor == 1 and count == size * factor:
+                    return np.repeat(x, factor, axis)
             sources = (np.arange(count, dtype=np.float32) * step).astype(np.intp)
             return np.take(x, np.minimum(sources, size - 1), axis=axis)
         if self.resize_type not in (self.BILINEAR, self.BICUBIC):

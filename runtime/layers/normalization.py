@@ -27,8 +27,11 @@ def _over_rms(x: Array, axes: Shape, eps: float) -> Array:
     return x * (1.0 / np.sqrt(_mean_square(x, axes) + eps))
 
 
-def _centered(x: Array, axes: Shape) -> Array:
-    return x - x.mean(axis=axes, keepdims=True)
+def _standardized(x: Array, axes: Shape, eps: float) -> Array:
+    # Subtracting twice is quicker than storing the difference.
+    mean = x.mean(axis=axes, keepdims=True)
+    factor = 1.0 / np.sqrt(_mean_square(x - mean, axes) + eps)
+    return (x - mean) * factor
 
 
 def _axes_from(first: int, x: Array) -> Shape:
@@ -111,7 +114,7 @@ class InstanceNorm(_ChannelNorm):
     def forward(self, *inputs: Array) -> Array:
         x = with_channels(inputs[0])
         axes = _axes_from(1, x)
-        y = self.apply_affine(_over_rms(_centered(x, axes), axes, self.eps))
+        y = self.apply_affine(_standardized(x, axes, self.eps))
         return y.reshape(inputs[0].shape)
 
 
@@ -133,7 +136,7 @@ class GroupNorm(_ChannelNorm):
             raise self.error(f"it takes {self.channels} channels, but its input is {x.shape}")
         groups = x.reshape(self.group, -1, *x.shape[1:])
         axes = _axes_from(1, groups)
-        y = _over_rms(_centered(groups, axes), axes, self.eps)
+        y = _standardized(groups, axes, self.eps)
         return self.apply_affine(y.reshape(x.shape))
 
 
@@ -171,7 +174,7 @@ class LayerNorm(_InnerNorm):
 
     def forward(self, *inputs: Array) -> Array:
         axes = self.inner_axes(inputs[0])
-        y = _over_rms(_centered(inputs[0], axes), axes, self.eps)
+        y = _standardized(inputs[0], axes, self.eps)
         if not self.affine:
             return y
         return y * self.inner_weight("gamma", y) + self.inner_weight("beta", y)
@@ -198,7 +201,7 @@ class MVN(Layer):
     def forward(self, *inputs: Array) -> Array:
         x = with_channels(inputs[0])
         axes = _axes_from(0 if self.across_channels else 1, x)
-        y = _centered(x, axes)
+        y = x - x.mean(axis=axes, keepdims=True)
         return y / (np.sqrt(_mean_square(y, axes)) + self.eps) if self.normalize_variance else y
 
 

@@ -33,7 +33,9 @@ def encoder(int8):
         layer("Gemm", "normal", "out", **linear),
     )
     if int8:
-        return type(graph)([x.to_int8([]) if x.name == "out" else x for x in graph])
+        products = (x for x in graph if x.name in ("mixed", "out"))
+        int8 = {x.name: x.to_int8(x.weight_scales()) for x in products}
+        return type(graph)([int8.get(x.name, x) for x in graph])
     return graph
 
 
@@ -45,6 +47,15 @@ def line_reader():
         layer("Reshape", "c", "d", w=-1, h=16),
         layer("Permute", "d", "e", order_type=1),
         layer("GRU", "e", "out", num_output=8, weight_data_size=3 * 8 * 16),
+    )
+
+
+def pyramid():
+    return graph_of(
+        convolution("in", "a", 3, 8, 3, stride_w=2, pad_left=1),
+        layer("Interp", "a", "b", resize_type=1, height_scale=2.0, width_scale=2.0),
+        layer("Concat", "b in", "c"),
+        convolution("c", "out", 11, 4, 1),
     )
 
 
@@ -77,15 +88,16 @@ def check_same_as_fresh(net, x):
         (encoder(int8=False), lambda n: (n, 16)),
         (encoder(int8=True), lambda n: (n, 16)),
         (line_reader(), lambda n: (3, 8, 4 * n + n % 3)),
+        (pyramid(), lambda n: (3, 2 * n, 300 - 2 * n)),
     ],
-    ids=["encoder", "int8 encoder", "line reader"],
+    ids=["encoder", "int8 encoder", "line reader", "pyramid"],
 )
 def test_new_lengths_are_not_traced(traces, graph, shape):
     net = Net(graph, threads=2)
-    for length in range(40, 100):
+    for length in range(99, 9, -1):
         net.run({"in": noise(shape(length))})
-    assert len(traces) <= 4
-    for length in (41, 70, 99, 127, 129, 16, 8, 1):
+    assert len(traces) <= 3
+    for length in (41, 70, 99, 127, 129, 32, 17, 16, 10, 8, 5, 1):
         check_same_as_fresh(net, noise(shape(length)))
 
 

@@ -101,6 +101,17 @@ def test_quantized_copies(target, shape):
     check_compiled(moves, noise(shape), target=target)
 
 
+@every_target
+@pytest.mark.parametrize("cell", [2, 3, 4])
+def test_short_runs_move_together(target, cell):
+    def moves(x):
+        blocks = x.reshape(3, 6, cell, 7, cell).transpose(1, 3, 0, 2, 4)
+        rows = x.reshape(18, 7 * cell, cell)
+        return [blocks, rows.swapaxes(0, 1), quantize(rows, 30.0).swapaxes(0, 1)]
+
+    check_compiled(moves, noise((3, 6 * cell, 7 * cell)), target=target)
+
+
 def test_a_scan_is_traced_once_for_any_length():
     def smooth(x):
         return scan(x[::-1], x[0], lambda row, state: np.tanh(row + state - state.mean())).T

@@ -8,6 +8,7 @@ import pytest
 from ncnnq.runtime.compiler import lower_anchors
 from ncnnq.runtime.kernels.gemm import Gemm
 from ncnnq.runtime.kernels.target import TARGETS, host_targets
+from ncnnq.runtime.kernels.winograd_transforms import VARIANTS
 from ncnnq.runtime.layers.activations import hard_swish, swish
 from ncnnq.runtime.layers.primitives import convolve, convolve_transposed, matmul, pool, quantize
 from support.graphs import noise
@@ -131,10 +132,43 @@ def test_signed_bytes_are_exact_with_a_few_large_pairs(gate, kernel, dilation):
 
     executable = compile_function(function, x, target=TARGETS["avx2"])
     kernel = next(step.kernel for step in executable._steps if isinstance(step.kernel, Gemm))
-    assert (kernel.dot, kernel.has_extra_steps) == ("bytes", True)
+    assert kernel.dot in ("bytes", "paired")
+    assert kernel.has_extra_steps
     with np.errstate(over="ignore"):
         expected = integer_convolution(quantize(gate(x), 40.0), weight, *geometry, 1)
     np.testing.assert_array_equal(executable.run([x], 1)[0], expected)
+
+
+@every_target
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize(("channels", "kernel"), [(8, 1), (68, 1), (21, 2)])
+def test_steps_are_paired_up_to_the_edge_of_int16(target, sign, channels, kernel):
+    """Four weights of 258 in all fit with inputs of 127. One more does not."""
+    rng = np.random.default_rng(channels)
+    weight = np.full((40, channels, kernel, kernel), 64, np.int8)
+    weight[:, ::2] = 65
+    weight.flat[rng.integers(weight.size, size=6)] = 66
+    weight *= sign
+    x = np.full((channels, 5, 6), 127, np.int8)
+    (sums,) = run_compiled(
+        lambda x: convolve(np.maximum(x, 0), weight, (1, 1), (1, 1)), x, target=target
+    )
+    np.testing.assert_array_equal(sums, integer_convolution(x, weight, (1, 1), (1, 1), 1))
+
+
+@every_target
+@pytest.mark.parametrize(("height", "width", "border"), [(13, 31, 0), (9, 24, 1), (4, 199, 1)])
+def test_tiles_that_stay_in_rows(target, height, width, border):
+    weight, bias = noise((24, 5, 1, 1), 1), noise((24, 1, 1), 2)
+
+    def function(x):
+        y = np.maximum(convolve(x, weight, (1, 1), (1, 1)) + bias, 0.0)
+        return np.pad(y, ((0, 0), (border, border), (border, border))).transpose(1, 2, 0)
+
+    x = noise((5, height, width))
+    steps = compile_function(function, x, target=target)._steps
+    assert any(getattr(step.kernel, "stays_in_rows", False) for step in steps)
+    check_compiled(function, x, target=target)
 
 
 @every_target
@@ -167,7 +201,9 @@ def test_rounding_is_half_away_from_zero(target):
 )
 def test_products_of_two_blobs(target, left, right):
     def both(a, b):
-        return [matmul(a, b), matmul(quantize(a, 50.0), quantize(b, 60.0))]
+        # Inputs that cannot be negative take another kernel.
+        sums = [matmul(quantize(x, 50.0), quantize(b, 60.0)) for x in (a, np.abs(a))]
+        return [matmul(a, b), *sums]
 
     check_compiled(both, noise(left), noise(right, 1), target=target)
 
@@ -201,19 +237,20 @@ def test_transposed_convolution(kernel, stride, dilation, groups):
 
 
 @every_target
-@pytest.mark.parametrize("size", [2, 4])
+@pytest.mark.parametrize("tiling", VARIANTS, ids=str)
 @pytest.mark.parametrize(("channels", "outputs", "side"), [(1, 3, 6), (35, 70, 13), (64, 16, 40)])
-def test_winograd(monkeypatch, target, size, channels, outputs, side):
-    monkeypatch.setattr(lower_anchors, "choose_tile_size", lambda *_: size)
-    shape = (channels, outputs, (3, 3), (1, 1), (1, 1), 1, side, side + 3)
+def test_winograd(monkeypatch, target, tiling, channels, outputs, side):
+    monkeypatch.setattr(lower_anchors, "choose_tiling", lambda *_: tiling)
+    stride, side = (tiling.stride,) * 2, side * tiling.stride
+    shape = (channels, outputs, (3, 3), stride, (1, 1), 1, side, side + 3)
     for values in [(FULL, FULL), ([127], [-127]), ([-127, 127], [-127, 127])]:
         x, weight = _operands(shape, values)
         expected = integer_convolution(x, weight, *shape[3:6])
         floats = weight.astype(np.float32)
         exact, rounded = run_compiled(
             lambda x, weight=weight, floats=floats: [
-                convolve(x, weight, (1, 1), (1, 1)),
-                convolve(x.astype(np.float32), floats, (1, 1), (1, 1)),
+                convolve(x, weight, stride, (1, 1)),
+                convolve(x.astype(np.float32), floats, stride, (1, 1)),
             ],
             x,
             target=target,
