@@ -15,7 +15,7 @@ from .sizes import is_free, surely_equal
 Operand = View | Array | float
 
 # Longer sums are taken an axis at a time: that is more exact, and threads can share the rows.
-_LONGEST_SUM = 1024
+_LONGEST_SUM = 64
 
 
 def whole(node: Node) -> View:

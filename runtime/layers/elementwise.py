@@ -9,10 +9,17 @@ import numpy as np
 from ..layer import FLOAT_MAX, Array, Float, Int, Layer, Passes, register
 from . import activations
 from .axes import require_choice
+from .primitives import multiply_add
 
 # Abramowitz and Stegun, formula 7.1.26. Coefficients run from the highest power down.
 _ERFC_STEP = 0.3275911
 _ERFC_TERMS = (1.061405429, -1.453152027, 1.421413741, -0.284496736, 0.254829592)
+# The logarithm of the normal distribution's tail from 0 to 6, fitted so that GELU errs by 2e-7.
+_LOG_TAIL_TERMS = (
+    *(1.73513084e-05, -0.000484617285, 0.00544382784, -0.0367855317),
+    *(-0.318164301, -0.797901714, -0.693146867),
+)
+_TAIL_END = 6.0
 # erf(x) / x as a Taylor series in x squared.
 _ERF_TERMS = tuple(
     2 / math.sqrt(math.pi) * (-1) ** n / (math.factorial(n) * (2 * n + 1)) for n in range(9, -1, -1)
@@ -20,9 +27,9 @@ _ERF_TERMS = tuple(
 
 
 def _polynomial(x: Array, terms: Sequence[float]) -> Array:
-    result = x * terms[0] + terms[1]
+    result = multiply_add(x, terms[0], terms[1])
     for term in terms[2:]:
-        result = result * x + term
+        result = multiply_add(result, x, term)
     return result
 
 
@@ -186,8 +193,8 @@ class GELU(Elementwise):
         if self.fast_gelu:
             # (1 + tanh(u)) / 2 is the sigmoid of 2u.
             return x * activations.sigmoid(math.sqrt(8 / math.pi) * (x + 0.044715 * x * x * x))
-        tail = 0.5 * _erfc(np.abs(x) * math.sqrt(0.5))
-        return x * np.where(x > 0.0, 1.0 - tail, tail)
+        size = np.minimum(np.abs(x), _TAIL_END)
+        return activations.relu(x) - size * np.exp(_polynomial(size, _LOG_TAIL_TERMS))
 
 
 @register
