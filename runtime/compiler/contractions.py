@@ -46,7 +46,9 @@ def _check_types(x: View, is_int8: bool) -> None:
 def convolve(x: View, weight: Array, stride: Shape, dilation: Shape, groups: int = 1) -> View:
     if not isinstance(weight, np.ndarray):
         raise Untraceable
-    _check_types(x, weight.dtype == np.int8)
+    # Floats may meet int8 weights, but only the matrix product has a kernel for that.
+    is_product = math.prod(weight.shape[2:]) == 1 and weight.shape[1] > 1
+    _check_types(x, weight.dtype == np.int8 and not (is_product and x.scale is None))
     if x.layout.shape[0] != weight.shape[1] * groups:
         raise ValueError(f"its filters take {weight.shape[1] * groups} channels")
     image, positions, window = _image(x, Geometry(weight.shape[2:], stride, dilation), groups > 1)

@@ -132,7 +132,7 @@ def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Format]:
     """The quickest multiply that is exact for this layer, and the input that it needs."""
     weight, x = node.weight, node.views[0]
     if x.scale is None:
-        return "float", FLOATS
+        return "levels" if weight.dtype == np.int8 else "float", FLOATS
     has_rows = node.shape[0] * node.shape[1] > 1
     if target.byte_dot == "smmla" and has_rows:
         return "octets", natural_format(x)

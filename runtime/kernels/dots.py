@@ -12,21 +12,23 @@ from .ir import FLOAT, I8, I16, I32, Value
 from .target import Target
 
 # "paired" is bytes for x86 without VNNI, two steps at a time wherever int16 holds their sum.
-Dot = Literal["float", "words", "bytes", "paired", "octets"]
+# "levels" is float, with weights that are stored as int8.
+Dot = Literal["float", "levels", "words", "bytes", "paired", "octets"]
 
 # How many products one step adds to a lane.
-DEPTH: dict[Dot, int] = {"float": 1, "words": 2, "bytes": 4, "paired": 4, "octets": 8}
-CELL_BYTES: dict[Dot, int] = {"float": 4, "words": 4, "bytes": 4, "paired": 4, "octets": 8}
+DEPTH: dict[Dot, int] = {"float": 1, "levels": 1, "words": 2, "bytes": 4, "paired": 4, "octets": 8}
+# Of the input.
+CELL_BYTES: dict[Dot, int] = {dot: max(depth, 4) for dot, depth in DEPTH.items()}
 
 
 def sum_kind(dot: Dot) -> str:
-    return FLOAT if dot == "float" else I32
+    return FLOAT if DEPTH[dot] == 1 else I32
 
 
 def spare_registers(dot: Dot, target: Target) -> int:
     """The vector registers that a step needs besides its sums and its operands."""
     is_one_instruction = target.byte_dot == "vnni" or (has_sdot(target) and dot != "words")
-    return 0 if dot == "float" or is_one_instruction else 2
+    return 0 if sum_kind(dot) == FLOAT or is_one_instruction else 2
 
 
 def has_sdot(target: Target) -> bool:
@@ -52,7 +54,7 @@ def needs_unsigned_input(target: Target) -> bool:
 
 
 def accumulate(dot: Dot, target: Target, sums: Value, x: Value, weights: Value) -> Value:
-    if dot == "float":
+    if sums.kind == FLOAT:
         return x.multiply_add(weights, sums)
     if dot == "words":
         return _add_word_products(target, sums, x.view(I16), weights.view(I16))

@@ -39,7 +39,7 @@ class Sums:
         if dot == "octets":
             rows, initial = rows // 2, [x.shuffle([n, n + 1] * 2) for x in initial for n in (0, 2)]
         self.cells = [[Variable(vector) for vector in initial] for _ in range(rows)]
-        vector_bytes = target.lanes * STEP_BYTES
+        vector_bytes = target.lanes * (1 if dot == "levels" else STEP_BYTES)
         self.columns = columns or [n * vector_bytes for n in range(len(initial))]
         self.weight_row = weight_row or len(initial) * vector_bytes
         self.rows_per_step = 2 if columns and dot == "bytes" else 1
@@ -130,6 +130,8 @@ class Sums:
 
     def _load_weights(self, column: Value | int) -> Value:
         address, lanes = self.weights.get() + column, self.target.lanes
+        if self.dot == "levels":
+            return address.load(I8, lanes).to(FLOAT)
         if self.rows_per_step == 1:
             return address.load(sum_kind(self.dot), lanes)
         pairs = [row.load(I16, lanes) for row in (address, address + self.weight_row)]

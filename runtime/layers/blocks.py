@@ -2,18 +2,21 @@
 
 import math
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from ..layer import Array, Layer, Shape, Weight
-from .primitives import matmul, quantize
+from .primitives import convolve, matmul, quantize
 from .products import ROWS, Matrix, SelfScaling, peak_scales
 
 BITS = (4, 6, 8)
 BLOCK_SIZES = (32, 64, 128)
 # Key 18 holds a block format from this value up.
 _FIRST_TERM = 400
+# So few wait for memory, and levels are a quarter of the size of floats.
+_MOST_TOKENS_BY_LEVELS = 4
 
 
 class BlockFormat(NamedTuple):
@@ -84,6 +87,28 @@ class BlockMatrix:
         levels = unpack(self.packed, self.format.bits, self.width)
         return levels * self.format.spread(1 / self.scales, self.width)
 
+    @cached_property
+    def _floats(self) -> Array:
+        return self.values().T
+
+    @cached_property
+    def _groups(self) -> tuple[Array, Array]:
+        """The levels as the filters of a convolution with a group for each block, and its steps."""
+        levels = unpack(self.packed, self.format.bits, self.width)
+        blocks = np.pad(levels, ((0, 0), (0, -self.width % self.format.block)))
+        filters = blocks.reshape(len(levels), -1, self.format.block).swapaxes(0, 1)
+        return filters.reshape(-1, self.format.block, 1), 1 / self.scales.T[:, :, None]
+
+    def times(self, x: Array) -> Array:
+        """(tokens, inputs) times the transposed `values`."""
+        if x.shape[0] > _MOST_TOKENS_BY_LEVELS:
+            return matmul(x, self._floats)
+        filters, steps = self._groups
+        if surplus := -self.width % self.format.block:
+            x = np.pad(x, ((0, 0), (0, surplus)))
+        sums = convolve(x.T, filters, (1,), (1,), groups=len(steps))
+        return (sums.reshape(*steps.shape[:2], -1) * steps).sum(axis=0).T
+
     def effective(self) -> Array:
         """The float matrix that does the same as this one with its factors."""
         return self.values() if self.factors is None else self.values() * self.factors
@@ -98,9 +123,8 @@ class BlockQuantizable(SelfScaling):
 
     # The older of ncnn's two layouts, with the int8 tag before each packed matrix.
     tags_blocks = False
-    # Float weights by matrix, with the arrays that they were made from. Every input size is
-    # compiled from the same ones.
-    _decoded: "dict[str, tuple[Array, Array, Array]] | None" = None
+    # By name, each matrix as it last ran. Every input size is compiled from the same arrays.
+    _decoded: "dict[str, BlockMatrix] | None" = None
 
     @property
     def is_blocked(self) -> bool:
@@ -167,11 +191,10 @@ class BlockQuantizable(SelfScaling):
         if stored.format.bits == 8 and not self.tags_blocks:
             x = _rounded_by_block(x, stored.format.block)
         decoded = self._decoded or {}
-        packed, scales, values = decoded.get(matrix.name, (None, None, x))
-        if packed is not stored.packed or scales is not stored.scales:
-            values = stored.values()
-            self._decoded = decoded | {matrix.name: (stored.packed, stored.scales, values)}
-        return matmul(x, values.T)
+        known = decoded.get(matrix.name)
+        if not known or known.packed is not stored.packed or known.scales is not stored.scales:
+            self._decoded = decoded | {matrix.name: (known := stored)}
+        return known.times(x)
 
 
 def in_layout(layer: Layer, tagged: bool) -> Layer:

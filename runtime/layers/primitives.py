@@ -99,7 +99,7 @@ def windows(x: Array, kernel: Shape, stride: Shape, dilation: Shape) -> Array:
 @_traceable
 def matmul(a: Array, b: Array) -> Array:
     """`a @ b`. Two int8 operands give their exact int32 sums."""
-    if a.dtype != np.int8:
+    if a.dtype != np.int8 or b.dtype != np.int8:
         return a @ b
     # Doubles hold these integers exactly, and BLAS is far quicker than NumPy's integer loop.
     return (a.astype(np.float64) @ b.astype(np.float64)).astype(np.int64).astype(np.int32)

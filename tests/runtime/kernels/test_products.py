@@ -10,6 +10,7 @@ from ncnnq.runtime.kernels.gemm import Gemm
 from ncnnq.runtime.kernels.target import TARGETS, host_targets
 from ncnnq.runtime.kernels.winograd_transforms import VARIANTS
 from ncnnq.runtime.layers.activations import hard_swish, swish
+from ncnnq.runtime.layers.blocks import BlockFormat, BlockMatrix, pack
 from ncnnq.runtime.layers.primitives import convolve, convolve_transposed, matmul, pool, quantize
 from support.graphs import noise
 from support.tracing import check_compiled, compile_function, every_target, run_compiled
@@ -206,6 +207,20 @@ def test_products_of_two_blobs(target, left, right):
         return [matmul(a, b), *sums]
 
     check_compiled(both, noise(left), noise(right, 1), target=target)
+
+
+@every_target
+@pytest.mark.parametrize(
+    ("bits", "tokens", "width"), [(4, 1, 70), (6, 3, 64), (8, 4, 20), (4, 5, 70)]
+)
+def test_products_with_weights_in_blocks(target, bits, tokens, width):
+    rng, form = np.random.default_rng(bits), BlockFormat(bits, 32)
+    levels = rng.integers(-form.top_level, form.top_level + 1, (37, width), np.int8)
+    scales = rng.uniform(1, 9, form.scale_shape(levels.shape)).astype(np.float32)
+    matrix, x = BlockMatrix(form, width, pack(levels, bits), scales), noise((tokens, width))
+    expected = x @ (levels / np.repeat(scales, 32, axis=1)[:, :width].astype(float)).T
+    for actual in (matrix.times(x), *run_compiled(matrix.times, x, target=target)):
+        np.testing.assert_allclose(actual, expected, 0, 1e-5 * np.abs(expected).max())
 
 
 @every_target
