@@ -1,5 +1,6 @@
 """`quantize` and `calibrate`, from top to bottom."""
 
+from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -18,7 +19,7 @@ from ..runtime.formats.load import import_model, model_files
 from ..runtime.graph import Graph
 from ..runtime.net import Model, Net, as_graph
 from .analysis.feedback import with_state_parts
-from .auto.problem import measure
+from .auto.problem import measure, pose
 from .auto.search import Search
 from .auto.selection import Selection, Verified, plan_by, refuse_if_useless, select, verify
 from .calibration.collect import Statistics
@@ -29,6 +30,7 @@ from .data.split import Split, split_samples
 from .data.streams import without_states
 from .data.subset import MOST_SAMPLES
 from .fitting.draft import Problem
+from .fitting.technique import Technique
 from .latency import TARGETS
 from .optimize import Options as OptimizerOptions
 from .optimize import optimize
@@ -93,16 +95,17 @@ def quantize(
         floats += [x.name for x in graph if x.has_int8_form and x.type_name in options.keep_float]
 
         # Measure
-        problem = measure(graph, split.fitted, method, kept, threads, progress, scheduler, original)
+        problem = pose(graph, split.fitted, kept, threads, progress, original)
         check_release(graph, release, problem.shapes)
+        problem.int8_share, problem.release = options.int8_share, release
+        problem.target = TARGETS[options.target]
+        problem.settled = _settled(original, graph, source, floats, split)
+        problem = measure(problem, method, _techniques(options), scheduler)
         notes = [*source.notes, *samples.notes, *split.notes]
         blobs, histograms = problem.scorer.blobs, problem.statistics.histograms
         notes += check_float_model(graph, blobs, split.few, histograms, split.has_varied_pictures)
 
         # Decide, rewrite and verify
-        problem.int8_share, problem.release = options.int8_share, release
-        problem.target = TARGETS[options.target]
-        problem.settled = _settled(original, graph, source, floats, split)
         outputs = without_states(dict.fromkeys([*graph.result_names, *kept]), samples.carry)
         outputs = [blob for blob in outputs if blob in problem.shapes]
         checker = Checker(original, problem.scorer, outputs, threads, progress, reference)
@@ -150,12 +153,13 @@ def calibrate(
     samples = open_samples(data, graph, preprocessing, skip_bad=skip_bad, threads=threads)
     with _repeatable_blas():
         if method != "auto":
-            problem = measure(graph, samples.canonical(), method, (), threads, progress, scheduler)
-            return plan_by(problem, method)
+            problem = pose(graph, samples.canonical(), (), threads, progress)
+            return plan_by(measure(problem, method, scheduler=scheduler), method)
         split = split_samples(samples, holds_back=True, threads=threads)
-        problem = measure(graph, split.fitted, method, (), threads, progress, scheduler)
-        checker = Checker(graph, problem.scorer, [], threads, progress)
         techniques = [technique for technique in TECHNIQUES if technique.fits_table]
+        problem = pose(graph, split.fitted, (), threads, progress)
+        problem = measure(problem, method, techniques, scheduler)
+        checker = Checker(graph, problem.scorer, [], threads, progress)
         return select(problem, techniques, checker, split.checked).verified.plan
 
 
@@ -212,6 +216,11 @@ def _settled(
     }
 
 
+def _techniques(options: Options) -> Sequence[Technique]:
+    unwanted = ["mixed-precision"] if options.all_int8 else []
+    return techniques_without([*options.without, *unwanted])
+
+
 def _select(
     problem: Problem, options: Options, checker: Checker, judge: Judge | None, split: Split
 ) -> Selection:
@@ -219,8 +228,7 @@ def _select(
         verified = verify(method, plan_by(problem, method), checker, split.checked)
         return Selection(verified, {method: verified.score.overall_db}, [])
     problem.scorer = with_state_parts(problem.scorer, problem.graph, problem.shapes, split.checked)
-    unwanted = ["mixed-precision"] if options.all_int8 else []
-    techniques = techniques_without([*options.without, *unwanted])
+    techniques = _techniques(options)
     if judge and options.require:
         return meet(options.require, Search(problem, techniques), judge, checker, split)
     return select(problem, techniques, checker, split.checked)

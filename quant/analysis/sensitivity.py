@@ -18,32 +18,49 @@ from ..parallel.mapping import map_samples
 from .metrics import energy
 from .scoring import Scorer
 
-# All layers together cost about half this many float passes for each sample of the whole set.
-_TRIALS_PER_SAMPLE = 4
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 32
 _MOST_SHAPES = 3
-_MOST_VALUES = 2**28
+# Past the fewest samples, more are taken only while their blobs are this small in all.
+_MOST_SPARE_VALUES = 2**26
 # In layers with weights: trials from this near the outputs reach them, and cuts lie this far apart.
 _EXACT_DEPTH, _CUT_SPACING = 100, 16
 _MOST_FULL_TRIALS = 16
+# Trials join at points this far apart, and at least this far after their layers.
+_JOIN_SPACING, _JOIN_DISTANCE = 5, 2
+_LIKE_SIZE = 30
+
+
+class Budget(NamedTuple):
+    """What the samples may cost."""
+
+    # All layers together take about half this many float passes for each sample of the whole set.
+    trials_per_sample: float
+    # Of the float model's blobs.
+    most_values: int
 
 
 def sensitivity_samples(
     samples: Samples,
     shapes: Mapping[str, Shape],
     layer_count: int,
+    budget: Budget,
     sample_shapes: Sequence[tuple[Shape, ...]] = (),
-    most_values: int = _MOST_VALUES,
 ) -> Samples:
     """The samples to measure on. They have few `sample_shapes`, since each is compiled anew."""
-    count = _TRIALS_PER_SAMPLE * len(samples) // max(layer_count, 1)
-    count = min(max(count, _FEWEST_SAMPLES), _MOST_SAMPLES)
-    count = min(count, most_values // sum(map(math.prod, shapes.values())) + 1)
+    count = int(budget.trials_per_sample * len(samples) / max(layer_count, 1))
+    values = sum(map(math.prod, shapes.values()))
+    count = min(count, _MOST_SAMPLES, _MOST_SPARE_VALUES // values + 1)
+    count = min(max(count, _FEWEST_SAMPLES), budget.most_values // values + 1)
     positions = [] if sample_shapes else list(range(len(samples)))
     for shape, _ in Counter(sample_shapes).most_common(_MOST_SHAPES):
         if len(positions) < count:
             positions += [index for index, other in enumerate(sample_shapes) if other == shape]
     return samples.subset(positions[index] for index in spread(len(positions), count))
+
+
+def kept_results(net: Net, inputs: Mapping[str, Array], blobs: Sequence[str]) -> dict[str, Array]:
+    """As `Net.run`, but left channels last, which is how the next Net reads them."""
+    return {blob: x.copy(order="K") for blob, x in net.peek(inputs, blobs).items()}
 
 
 class _Tail(NamedTuple):
@@ -61,6 +78,9 @@ class Sensitivity:
 
     In a deep model a trial stops at a cut soon after its layer. A few trials that go on to the
     outputs show how an error at each cut arrives there. So the work is linear in the depth.
+
+    Nearby layers share the compiled model from a join onwards. Only a layer's first trial runs
+    that part, since the errors that its others leave at the join differ only in size.
     """
 
     def __init__(
@@ -77,13 +97,20 @@ class Sensitivity:
         self._last_read = {blob: n for n, x in enumerate(self._layers) for blob in x.inputs}
         weighted = [n for n, layer in enumerate(self._layers) if layer.has_int8_form]
         self._cuts = weighted[:-_EXACT_DEPTH:_CUT_SPACING]
+        self._joins = dict(
+            zip(weighted[::_JOIN_SPACING], weighted[_JOIN_DISTANCE::_JOIN_SPACING], strict=False)
+        )
+        self._shared: dict[tuple[object, ...], _Tail] = {}
         # Each layer that joins branches may meet a changed blob with an unchanged one.
         read = [blob for x in self._layers if len(x.inputs) > 1 for blob in x.inputs]
         read += [blob for layer in layers for blob in layer.inputs]
-        read += [blob for cut in self._cuts for blob in self._crossing(cut, self._places)]
+        stops = [*self._cuts, *self._joins.values()]
+        read += [blob for cut in stops for blob in self._crossing(cut, self._places)]
         blobs = list(dict.fromkeys([*scorer.blobs, *map(graph.origin, read)]))
         net = Net(graph, threads=1)
-        self._blobs = list(map_samples(lambda x: net.run(x.inputs, blobs), samples, threads))
+        self._blobs = list(
+            map_samples(lambda x: kept_results(net, x.inputs, blobs), samples, threads)
+        )
         self._expected = [scorer.prepare(blobs) for blobs in self._blobs]
         self._signal = np.sum([scorer.signal(item) for item in self._expected], axis=0)
         self._gains = self._measure_gains(threads)
@@ -104,11 +131,30 @@ class Sensitivity:
         start = max(map(self._places.__getitem__, blobs), default=len(self._layers))
         # The nearest cut is passed over, so that the error has become like any other.
         cut = next(iter(self._cuts[bisect.bisect_right(self._cuts, start) + 1 :]), None)
-        tail, found = self._tail(blobs, start + 1, cut), []
+        join = next((join for last, join in self._joins.items() if last >= start), None)
+        join = cut if cut and (not join or join > cut) else join
+        head, found = self._tail(blobs, start + 1, join), []
+        measured = gain = 0.0
         for values in trials:
-            noise, error, _ = self._run(tail, ({x: item[x] for x in blobs} for item in values))
-            found.append(noise + (error * self._gains[cut] if cut else 0))
+            noise, error, crossed = self._run(
+                head, ({x: item[x] for x in blobs} for item in values)
+            )
+            # An error of quite another size may not pass through the layers alike.
+            if join and error and not measured / _LIKE_SIZE < error < measured * _LIKE_SIZE:
+                measured = error
+                gain = self._noise_from(join, cut, head.crossing, crossed) / error
+            found.append(noise + error * gain)
         return found
+
+    def _noise_from(
+        self, join: int, cut: int | None, blobs: list[str], values: list[dict[str, Array]]
+    ) -> float:
+        key = join, cut, *sorted(blobs)
+        tail = self._shared.get(key) or self._shared.setdefault(key, self._tail(blobs, join, cut))
+        # Those that are scored themselves have been counted.
+        uncounted = [blob for blob in tail.parts if blob not in blobs]
+        noise, error, _ = self._run(tail._replace(parts=uncounted), values)
+        return noise + (error * self._gains[cut] if cut else 0)
 
     def _crossing(self, cut: int, blobs: Iterable[str]) -> list[str]:
         return [x for x in blobs if self._places[x] < cut <= self._last_read.get(x, -1)]

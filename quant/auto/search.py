@@ -1,27 +1,27 @@
 """`auto`: rewrite the float model, try each layer's candidates, and take those that pay."""
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 
-from ...runtime.compatibility.releases import NEWEST_RELEASE
 from ...runtime.graph import Graph
-from ...runtime.layer import Layer
-from ...runtime.layers.attention import Attention
+from ...runtime.layer import Array, Layer
 from ...runtime.layers.weighted import Quantizable
 from ...runtime.net import Net
 from ..analysis.metrics import decibels
-from ..analysis.sensitivity import Sensitivity, sensitivity_samples
+from ..analysis.sensitivity import Budget, Sensitivity, kept_results, sensitivity_samples
 from ..calibration.observer import Observation
 from ..fitting import settings
 from ..fitting.draft import Candidate, Draft, Problem
 from ..fitting.layer_fit import LayerFit
 from ..fitting.technique import Technique
-from ..plan.decisions import Decision, FloatLayer, Int8Layer, calibrated_layers, plannable_layers
+from ..plan.decisions import FloatLayer, Int8Layer, plannable_layers
 from ..plan.plan import Plan
-from ..techniques.mixed_precision import MixedPrecision
-from .curve import Choices, Point, Trial, most_growth
+from .curve import Choices, Point, Trial
 from .pricing import Pricer
+from .screening import barriers, needed_in_int8, quicker_in_float
+
+_BUDGET = Budget(settings.TRIALS_PER_SAMPLE, 2**28)
 
 
 class Search:
@@ -29,11 +29,9 @@ class Search:
 
     def __init__(self, problem: Problem, techniques: Sequence[Technique]) -> None:
         self.problem, self.techniques, self.pricer = problem, techniques, Pricer(problem)
-        self.settled = {**_barriers(problem), **problem.settled}
-        self.pinned = _needed_in_int8(problem, self.settled)
-        if problem.int8_share is None and any(x.name == MixedPrecision.name for x in techniques):
-            self.settled |= _with_caches(problem)
-            self.settled |= self._quicker_in_float()
+        self.settled = {**barriers(problem), **problem.settled}
+        self.pinned = needed_in_int8(problem, self.settled)
+        self.settled |= problem.screened
         names = [x.name for x in plannable_layers(problem.graph) if x.name not in self.settled]
         self.draft = Draft(problem, names, partial(fit_layer, techniques), techniques)
         for technique in techniques:
@@ -42,7 +40,7 @@ class Search:
         self.settled |= {x.name: faint for x in self.draft.inputs if _is_too_faint(self.draft, x)}
         layers = [layer for layer in self.draft.layers if layer.name not in self.settled]
         shapes = problem.statistics.sample_shapes
-        samples = sensitivity_samples(problem.samples, problem.shapes, len(layers), shapes)
+        samples = sensitivity_samples(problem.samples, problem.shapes, len(layers), _BUDGET, shapes)
         sensitivity = Sensitivity(
             self.draft.graph, layers, problem.scorer, samples, problem.threads
         )
@@ -59,30 +57,12 @@ class Search:
             if decibels(last.noise, point.noise) >= settings.RETRY_DB and point.noise < last.noise:
                 yield (last := point), self.plan(point)
 
-    def _quicker_in_float(self) -> dict[str, FloatLayer]:
-        """The layers that are not worth fitting. They leave half of the bytes to the others."""
-        layers = [x for x in plannable_layers(self.problem.graph) if x.name not in self.settled]
-        rows = {x.name: [Trial(Candidate.unfitted(x))] for x in layers}
-        for layer in layers:
-            if layer.name not in self.pinned:
-                rows[layer.name].append(Trial(Candidate.in_float(layer)))
-        choices = Choices(self.problem, self.pricer, rows)
-        (picks,) = choices.trade_offs(choices.all_int8, most_growth(self.problem) / 2)
-        if all(picks):
-            # Something has to be int8, so the choice is left to the measured noise.
-            return {}
-        return {name: self._quicker for name, pick in zip(rows, picks, strict=True) if pick}
-
-    @property
-    def _quicker(self) -> FloatLayer:
-        return FloatLayer(f"it is quicker in float on {self.problem.target.name}")
-
     def _try(self, sensitivity: Sensitivity, layer: Layer) -> list[Trial]:
         offers = [self.draft.plain_int8(layer)]
         if layer.name not in self.pinned:
             offers += filter(None, (x.candidate(self.draft, layer) for x in self.techniques))
         int8 = [candidate for candidate in offers if candidate.is_int8]
-        outputs = (map(_net(layer, x).run, sensitivity.inputs(layer)) for x in int8)
+        outputs = (_results(layer, x, sensitivity.inputs(layer)) for x in int8)
         noises = dict(zip(int8, sensitivity.noises(layer.outputs, outputs), strict=True))
         return [Trial(candidate, noises.get(candidate, 0)) for candidate in offers]
 
@@ -109,34 +89,10 @@ class Search:
         plain = self.trials[name][0]
         as_int8, as_float = self.pricer.alternatives(name, [plain.candidate, choice[name]], choice)
         if as_float <= as_int8:
-            return self._quicker
+            return quicker_in_float(self.problem)
         return FloatLayer(
             f"in int8 it alone limits the outputs to {decibels(1, plain.noise):.1f} dB"
         )
-
-
-def _needed_in_int8(problem: Problem, settled: Container[str]) -> set[str]:
-    """For the GPU, the first layer: older releases need all before an int8 one on the CPU."""
-    if problem.target.name != "vulkan" or (problem.release or 0) >= NEWEST_RELEASE:
-        return set()
-    return {x.name for x in calibrated_layers(problem.graph)[:1] if x.name not in settled}
-
-
-def _with_caches(problem: Problem) -> dict[str, FloatLayer]:
-    """Samples are whole texts, which hide what each later token costs."""
-    slow = FloatLayer("in int8 it would round its whole cache again for each token")
-    return {x.name: slow for x in problem.graph if isinstance(x, Attention) and x.kv_cache}
-
-
-def _barriers(problem: Problem) -> dict[str, FloatLayer]:
-    """The layers that cannot be int8 whatever their scales are."""
-    unseen = FloatLayer("its input cannot be computed here, so it cannot be calibrated")
-    decisions: dict[str, Decision] = {
-        layer.name: Int8Layer((), 1.0) if layer.inputs[0] in problem.shapes else unseen
-        for layer in plannable_layers(problem.graph)
-    }
-    plan = problem.plan(problem.graph, {**decisions, **problem.settled})
-    return {name: FloatLayer(reason) for name, reason in plan.float_reasons.items()}
 
 
 def fit_layer(
@@ -158,6 +114,9 @@ def _is_too_faint(draft: Draft, layer: Layer) -> bool:
     return is_ruined and item.model.peak(item.gain) > 0
 
 
-def _net(layer: Layer, candidate: Candidate) -> Net:
-    """The int8 candidate as a model of its own, from the inputs of `layer`."""
-    return Net(Graph.fed_by(dict.fromkeys(layer.inputs), candidate.layers), threads=1)
+def _results(
+    layer: Layer, candidate: Candidate, samples: Sequence[Mapping[str, Array]]
+) -> Iterator[dict[str, Array]]:
+    """What the int8 candidate gives in the place of `layer`."""
+    net = Net(Graph.fed_by(dict.fromkeys(layer.inputs), candidate.layers), threads=1)
+    return (kept_results(net, inputs, layer.outputs) for inputs in samples)

@@ -1,6 +1,5 @@
 """The pass of the float model over the samples, and all that is kept of it."""
 
-import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,7 +18,7 @@ from ..data.samples import Samples
 from ..data.subset import spread
 from ..parallel.cluster import workers
 from ..parallel.mapping import Progress, Sample, map_merge, map_samples
-from .observer import Observation, observe, rows_wanted
+from .observer import Glimpse, Observation, Observer
 from .tokens import Tokens
 
 # With few samples, the KL search reacts even to which side of a bin's edge one spike lies on. Such
@@ -49,13 +48,13 @@ class _Part:
     """Of some samples. All but the histograms go by position, so any order merges alike."""
 
     histograms: list[Histogram]
-    observations: dict[int, list[Observation]] = field(default_factory=dict)
+    glimpses: dict[int, Glimpse] = field(default_factory=dict)
     shapes: dict[int, tuple[Shape, ...]] = field(default_factory=dict)
 
     def merge(self, other: "_Part") -> "_Part":
         for mine, theirs in zip(self.histograms, other.histograms, strict=True):
             mine.merge(theirs)
-        self.observations |= other.observations
+        self.glimpses |= other.glimpses
         self.shapes |= other.shapes
         return self
 
@@ -69,8 +68,9 @@ class _Collector:
     # Blobs that are computed only so that a wrong shape or a NaN in the last layers is seen. They
     # can be half of the work, so that is done for the first sample and the observed ones.
     checked: list[str]
-    # The positions of the samples whose windows are kept.
-    observed: set[int]
+    observed_layers: list[Quantizable]
+    # By position, the numbers of the samples whose windows are kept.
+    observed: dict[int, int]
     # From an earlier pass, if there was one.
     peaks: Array | None = None
 
@@ -78,7 +78,8 @@ class _Collector:
         self.net = Net(self.graph, threads=1)
         self.origins = [self.graph.origin(layer.inputs[0]) for layer in self.layers]
         self.blobs = list(dict.fromkeys(self.origins))
-        self.rows = [math.ceil(x / max(len(self.observed), 1)) for x in rows_wanted(self.layers)]
+        self.observer = Observer(self.observed_layers, len(self.observed))
+        self.observed_blobs = [self.graph.origin(x.inputs[0]) for x in self.observed_layers]
 
     def find_peaks(self, chunk: Iterator[Sample]) -> Array:
         found = np.zeros(len(self.blobs))
@@ -106,11 +107,8 @@ class _Collector:
                     raise non_finite_error(self.graph, inputs, blob)
             part.shapes[position] = tuple(x.shape for x in inputs.values())
             if position in self.observed:
-                rng = np.random.default_rng(position)
-                part.observations[position] = [
-                    observe(layer, values[blob], count, rng)
-                    for layer, blob, count in zip(self.layers, self.origins, self.rows, strict=True)
-                ]
+                seen = [values[blob] for blob in self.observed_blobs]
+                part.glimpses[position] = self.observer.observe(self.observed[position], seen)
         counters.flush()
         return part
 
@@ -138,15 +136,17 @@ def collect(
     scheduler: Any = None,
     *,
     results: Sequence[str] = (),
-    windows: bool = False,
+    observed: Sequence[Quantizable] = (),
 ) -> Statistics:
-    """The histogram of each layer's input; with `windows`, an Observation of it too."""
+    """The histogram of each layer's input, and an Observation for the `observed` ones."""
     if not layers:
         return Statistics({}, {}, list(map_samples(_input_shapes, samples, threads)))
-    observed = spread(len(samples), _MOST_OBSERVED) if windows else []
+    positions = spread(len(samples), _MOST_OBSERVED) if observed else []
     computed = set(graph.needed_for(layer.inputs[0] for layer in layers))
     checked = [*results, *(x.outputs[0] for x in layers if x not in computed)]
-    collector = _Collector(graph, list(layers), checked, set(observed))
+    collector = _Collector(
+        graph, list(layers), checked, list(observed), {x: n for n, x in enumerate(positions)}
+    )
     with workers(scheduler, threads) as (executor, count):
         if not executor:
             count = min(count, max(_MOST_COUNTERS // (len(collector.blobs) * BINS), 1))
@@ -158,9 +158,6 @@ def collect(
         whole: _Part = run(collector.count, _Part.merge, samples, stage="measuring")
     by_blob = dict(zip(collector.blobs, whole.histograms, strict=True))
     histograms = {x.name: by_blob[blob] for x, blob in zip(layers, collector.origins, strict=True)}
-    # Popping frees each layer's pieces as they are joined.
-    observations = {
-        layer.name: Observation.joined([whole.observations[n].pop() for n in observed])
-        for layer in reversed(layers if windows else [])
-    }
+    seen = collector.observer.joined([whole.glimpses[n] for n in positions]) if observed else []
+    observations = {layer.name: item for layer, item in zip(observed, seen, strict=True)}
     return Statistics(histograms, observations, [whole.shapes[n] for n in range(len(samples))])

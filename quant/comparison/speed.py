@@ -1,7 +1,6 @@
 """A brief timing of the float and the int8 model in stock ncnn, and a cost model's estimate."""
 
 from collections.abc import Mapping
-from functools import partial
 
 from ...runtime.errors import ModelError
 from ...runtime.execution.ncnn_wheel import StockNet
@@ -9,15 +8,11 @@ from ...runtime.graph import Graph
 from ...runtime.layer import Array
 from ...runtime.net import Net
 from ...runtime.threads import ordered_map
-from ..analysis.timing import interleaved_medians
 from ..latency import TARGETS
 from ..optimize import optimize
 from ..reports.findings import Speed
 
-_SECONDS = 0.3
-_MOST_RUNS = 30
-# What a turn of `interleaved_medians` takes at least.
-_RUNS_PER_TURN = 3
+_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.05, 2, 20
 # In a run this long, the first one's page faults do not show.
 _LONG_SECONDS = 1
 
@@ -42,22 +37,25 @@ def measure_speed(
     try:
         # With ncnn's default options, as in an app.
         nets = list(ordered_map(lambda graph: StockNet(graph, threads, {}), graphs, 2))
-        runs = [partial(net.time, x) for net, x in zip(nets, inputs, strict=True)]
-        times = [run() for run in runs]
-        if turns := min(int(_SECONDS / (_RUNS_PER_TURN * sum(times))), 2):
-            seconds = min(_SECONDS / 2, _MOST_RUNS * max(times))
-            times = list(interleaved_medians(dict(enumerate(runs)), seconds, turns).values())
-        elif min(times) < _LONG_SECONDS:
-            for _ in range(2 if sum(times) < _SECONDS else 1):
-                times = [min(best, run()) for best, run in zip(times, runs, strict=True)]
+        times = [_best_time(net, x) for net, x in zip(nets, inputs, strict=True)]
     except ModelError:
         return None
-    for net in nets:
-        net.close()
     if target == "x86":
         return Speed(1e3 * times[0], 1e3 * times[1], threads)
     before, after = (_estimate(x, y, target) for x, y in zip(graphs, inputs, strict=True))
     return Speed(1e3 * times[0], 1e3 * times[1], threads, target, before / after if after else None)
+
+
+def _best_time(net: StockNet, inputs: Mapping[str, Array]) -> float:
+    """Other work on the machine can only lengthen a run, so the shortest one tells most."""
+    times = [net.time(inputs)]
+    while times[0] < _LONG_SECONDS and len(times) < _MOST_RUNS:
+        if len(times) >= _FEWEST_RUNS and sum(times) >= _SECONDS:
+            break
+        times.append(net.time(inputs))
+    # Its threads would spin on into the next model's time.
+    net.close()
+    return min(times)
 
 
 def _estimate(graph: Graph, inputs: Mapping[str, Array], target: str) -> float:

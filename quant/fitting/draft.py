@@ -41,6 +41,8 @@ class Problem:
     keep_blobs: Sequence[str] = ()
     # Decisions that are not open: layers kept float, and scales that came with the model.
     settled: Mapping[str, Decision] = field(default_factory=dict)
+    # The layers that `auto` leaves float without a trial. They need no observation.
+    screened: Mapping[str, FloatLayer] = field(default_factory=dict)
     int8_share: float | None = None
     # The newest ncnn that the model may need. None leaves it to `default_release`.
     release: int | None = None

@@ -28,7 +28,7 @@ MAX_GAIN = 128
 # The levels that zero may go to. The middle comes first, so that it wins a tie.
 ZEROS = (0, -127, -112, -96, -64, -32, 32, 64, 127)
 # A Scale layer must divide a layer's expected noise by this much to be tried.
-WORTH_A_SCALE_LAYER = 2.0
+WORTH_A_SCALE_LAYER = 1.4
 
 # Smoothing and column scales
 
@@ -51,6 +51,8 @@ SHARED_DAMPING = 0.25
 
 # Mixed precision
 
+# Trying all layers takes about half this many float passes for each sample.
+TRIALS_PER_SAMPLE = 1.5
 # How much larger than with every layer in int8 the .bin may be. On a PC, bytes matter less.
 MOST_GROWTH = {"arm": 0.2, "vulkan": 0.2, "compiled": 0.2, "x86": 0.35}
 # Models of sound are small, as they have to keep up with it, and their noise is heard.

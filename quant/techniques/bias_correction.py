@@ -10,5 +10,5 @@ class BiasCorrection(Technique):
     name = "bias-correction"
 
     def fit(self, fit: LayerFit) -> None:
-        fit.exact_mean = fit.seen.rows(fit.layer.groups).mean(axis=1, dtype=np.float64)
+        fit.exact_mean = fit.seen.mean_row(fit.layer.groups)
         fit.rounded_mean = fit.input_levels.mean(axis=1, dtype=np.float64) / fit.input_scale

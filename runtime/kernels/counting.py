@@ -1,6 +1,5 @@
 """The loops that calibration runs over every value of every blob."""
 
-import operator
 from collections.abc import Sequence
 
 import numpy as np
@@ -29,7 +28,8 @@ class Counters:
 
     def __init__(self, counts: Array) -> None:
         self._counts, self._low = counts, np.zeros(counts.shape, np.uint8)
-        self._blobs: Sequence[Array] = ()
+        self._viewed: list[Array | None] = [None] * len(counts)
+        self._flat: dict[int, Array] = {}
         self._table = np.zeros((len(counts), measuring.ROW_WORDS), np.int64)
         self._table[:, measuring.BIN_COUNT] = counts.shape[1]
         for word, array in ((measuring.COUNTS, counts), (measuring.LOW_BYTES, self._low)):
@@ -38,13 +38,12 @@ class Counters:
     def take(self, blobs: Sequence[Array]) -> None:
         """Start on new values, a blob for each row."""
         self._table[:, measuring.COUNTED] = 0
-        # `Net.peek` gives the same views for every sample of a size.
-        if len(blobs) != len(self._blobs) or not all(map(operator.is_, blobs, self._blobs)):
-            self._flat = [np.asarray(blob, np.float32).ravel(order="K") for blob in blobs]
-            are_views = all(map(np.may_share_memory, blobs, self._flat))
-            self._blobs = list(blobs) if are_views else ()
-            self._table[:, measuring.VALUES] = list(map(address_of, self._flat))
-            self._table[:, measuring.SIZE] = list(map(len, self._flat))
+        for row, blob in enumerate(blobs):
+            # `Net.peek` gives the same views for every sample of a size.
+            if blob is not self._viewed[row]:
+                flat = self._flat[row] = np.asarray(blob, np.float32).ravel(order="K")
+                self._viewed[row] = blob if np.may_share_memory(blob, flat) else None
+                self._table[row, [measuring.VALUES, measuring.SIZE]] = address_of(flat), len(flat)
 
     def count(self, bins_per_unit: Array) -> Array:
         """Count each x but zero of blob n in bin `int(|x| * bins_per_unit[n])` of row n.

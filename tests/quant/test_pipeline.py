@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from ncnnq.quant import calibrate, quantize
-from ncnnq.quant.auto.problem import measure
+from ncnnq.quant.auto.problem import measure, pose
 from ncnnq.quant.auto.search import fit_layer
 from ncnnq.quant.calibration.methods import METHODS
 from ncnnq.quant.convert import convert
@@ -70,7 +70,7 @@ def test_across_swish_it_takes_a_scale_layer_or_float():
 
 def test_a_padded_layer_takes_a_shifted_zero_behind_a_padding_layer():
     graph = graph_of(conv("a", "x", 3, 16, 3, **RELU), conv("b", "a", 16, 16, 3))
-    problem = measure(graph, open_samples(smooth_images(32), graph), "auto", threads=1)
+    problem = measure(pose(graph, open_samples(smooth_images(32), graph), threads=1), "auto")
     draft = Draft(problem, ["a", "b"], partial(fit_layer, TECHNIQUES))
     candidate = ScaleLayers().candidate(draft, draft.layers[1])
     border, scale = candidate.before

@@ -17,7 +17,7 @@ from ...analysis.errors import finite
 from ...analysis.histogram import Histogram
 from ...analysis.metrics import decibels
 from ...analysis.scoring import Scorer, find_parts
-from ...analysis.sensitivity import Sensitivity, sensitivity_samples
+from ...analysis.sensitivity import Budget, Sensitivity, sensitivity_samples
 from ...data.samples import Samples, open_samples
 from ...parallel.mapping import Progress, map_samples
 from ...reports.findings import LayerAnalysis, LayerError
@@ -32,6 +32,7 @@ from .stepping import Blobs, Stepper, net_of
 HISTOGRAM_BINS = 96
 # The sensitivity holds about this many of the float model's values. A larger picture is cropped.
 _MOST_VALUES = 2**26
+_BUDGET = Budget(4, _MOST_VALUES)
 # The list of layers to keep float ends at this many, at a layer with less than this share of the
 # noise, or when this share of the noise is left.
 _MOST_KEPT, _LEAST_BLAME, _ENOUGH_LEFT = 8, 0.04, 0.25
@@ -49,9 +50,7 @@ class _Analyser:
         sources = {mine: graph.producer(blob) for mine, blob in self.matches.items()}
         int8 = with_clips(pair.int8_graph, sources, pair.int8_inputs(first))
         self.alone, self.scales = with_float_outputs(int8), input_scales(pair.int8_graph)
-        chosen = sensitivity_samples(
-            samples, self.shapes, len(self.layers), most_values=_MOST_VALUES
-        )
+        chosen = sensitivity_samples(samples, self.shapes, len(self.layers), _BUDGET)
         self.inputs = list(map_samples(lambda x: x.inputs, chosen, threads))
         self.aligner = Aligner(pair, dequantized(int8), self.layers, self.matches, threads)
         self.rescaled = self.aligner.rescaled_blobs(self.inputs)

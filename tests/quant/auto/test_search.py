@@ -9,7 +9,7 @@ from ncnnq.quant import quantize
 from ncnnq.quant.analysis import sensitivity
 from ncnnq.quant.auto.allocation import Option, trade_offs
 from ncnnq.quant.auto.curve import most_growth
-from ncnnq.quant.auto.problem import measure
+from ncnnq.quant.auto.problem import measure, pose
 from ncnnq.quant.auto.search import Search
 from ncnnq.quant.convert import convert
 from ncnnq.quant.data.samples import open_samples
@@ -75,7 +75,9 @@ def test_for_vulkan_no_layer_falls_back():
 
 def test_each_point_costs_what_its_model_does():
     graph = mobile_model()
-    search = Search(measure(graph, open_samples(IMAGES, graph), "auto"), TECHNIQUES)
+    search = Search(
+        measure(pose(graph, open_samples(IMAGES, graph)), "auto", TECHNIQUES), TECHNIQUES
+    )
     assert len(search.curve) > 1
     for point in search.curve:
         plan = search.plan(point)
@@ -91,7 +93,7 @@ def test_cuts_give_about_the_sensitivity_of_the_whole_tail(monkeypatch):
     graph = graph_of(*layers)
     for layer in layers[2::3]:
         layer.weights["weight"] /= 4
-    problem = measure(graph, open_samples(IMAGES[:4], graph), "minmax")
+    problem = pose(graph, open_samples(IMAGES[:4], graph))
     tried = layers[2:40:6]
 
     def noises():
@@ -117,7 +119,7 @@ def test_a_model_that_runs_along_time_may_grow_more(kernel_h, growth):
     layer = graph.producer("out")
     layer.kernel_h, layer.weights["weight"] = kernel_h, layer.weights["weight"][:, :, :kernel_h]
     layer.weight_data_size = layer.weights["weight"].size
-    assert most_growth(measure(graph, open_samples(IMAGES, graph), "minmax")) == growth
+    assert most_growth(pose(graph, open_samples(IMAGES, graph))) == growth
 
 
 def test_for_x86_a_wide_layer_on_a_small_image_leaves_winograd():

@@ -5,7 +5,7 @@ import pytest
 
 from ncnnq.quant.analysis.scoring import find_parts
 from ncnnq.quant.auto.search import fit_layer
-from ncnnq.quant.calibration.observer import Observation, observe
+from ncnnq.quant.calibration.observer import Observer
 from ncnnq.quant.data.samples import open_samples
 from ncnnq.quant.data.split import hold_back
 from ncnnq.quant.fitting.noise_model import NoiseModel, Tail, best_qparams
@@ -22,9 +22,23 @@ from support.pipeline import conv
 from support.wheel import assert_close, run_wheel
 
 
-def observed(layer, images, count=10_000):
-    rng = np.random.default_rng(0)
-    return Observation.joined([observe(layer, x, count, rng) for x in images])
+def observed(layer, images):
+    observer = Observer([layer], len(images))
+    return observer.joined([observer.observe(n, [x]) for n, x in enumerate(images)])[0]
+
+
+@pytest.mark.parametrize("channels", [3, 37])
+@pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0)])
+def test_an_observation_has_the_extremes_and_real_windows(channels, order):
+    images = [noise((channels, side, side + 1), side) for side in (200, 5, 90)]
+    laid_out = [x.transpose(order).copy().transpose(np.argsort(order)) for x in images]
+    seen = observed(conv("c", "x", channels, 4, 1, pad_left=0), laid_out)
+    np.testing.assert_array_equal(seen.highs, [x.max(axis=(1, 2)) for x in images])
+    np.testing.assert_array_equal(seen.lows, [x.min(axis=(1, 2)) for x in images])
+    pixels = [{tuple(pixel) for pixel in x.reshape(channels, -1).T} for x in images]
+    windows = {tuple(window) for window in seen.windows[:, 0]}
+    assert pixels[1] < windows <= set.union(*pixels)
+    assert len(windows & pixels[0]) == len(windows & pixels[2]) > 500
 
 
 @pytest.mark.parametrize(

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from ncnnq.quant.auto.problem import measure
+from ncnnq.quant.auto.problem import measure, pose
 from ncnnq.quant.data.samples import open_samples
 from ncnnq.quant.fitting.channels import FIXED, channel_classes
 from ncnnq.quant.fitting.draft import Draft
@@ -96,7 +96,7 @@ def model(names, last_kernel=1, seed=0):
 
 
 def rewritten(graph, kept=()):
-    problem = measure(graph, open_samples(smooth_images(6, SHAPE), graph), "auto", kept, threads=1)
+    problem = measure(pose(graph, open_samples(smooth_images(6, SHAPE), graph), kept, 1), "auto")
     draft = Draft(problem, problem.statistics.observations, fit=None)
     for technique in TECHNIQUES:
         technique.rewrite(draft)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from ncnnq.quant import quantize
-from ncnnq.quant.auto.problem import measure
+from ncnnq.quant.auto.problem import measure, pose
 from ncnnq.quant.auto.search import fit_layer
 from ncnnq.quant.convert import convert
 from ncnnq.quant.data.samples import open_samples
@@ -33,7 +33,7 @@ OUTPUT = "last_hidden_state"
 @cache
 def measured():
     graph = import_onnx(text_encoder()).graph
-    return measure(graph, open_samples(sentences(32), graph), "auto", threads=1)
+    return measure(pose(graph, open_samples(sentences(32), graph), threads=1), "auto")
 
 
 def fitted(problem, without=(), split=False):
