@@ -74,7 +74,7 @@ class QuantizeRun:
         inputs, graphs = result.held_back[0], (self.source.graph, result.graph)
         # The cost models do not know weights in blocks.
         target = self.recipe.target.strip().lower() if result.record.int8_layers else "x86"
-        return measure_speed(graphs, (inputs, inputs), self.threads, target)
+        return measure_speed(graphs, (inputs, inputs), target=target)
 
     def report(self, result: Quantized, speed: Speed | None, output: Path) -> Comparison:
         with progress_bars() as progress:

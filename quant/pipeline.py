@@ -103,7 +103,9 @@ def quantize(
         problem = measure(problem, method, _techniques(options), scheduler)
         notes = [*source.notes, *samples.notes, *split.notes]
         blobs, histograms = problem.scorer.blobs, problem.statistics.histograms
-        notes += check_float_model(graph, blobs, split.few, histograms, split.has_varied_pictures)
+        notes += check_float_model(
+            reference, blobs, split.few, histograms, split.has_varied_pictures, threads
+        )
 
         # Decide, rewrite and verify
         outputs = without_states(dict.fromkeys([*graph.result_names, *kept]), samples.carry)

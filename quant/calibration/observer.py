@@ -14,13 +14,14 @@ from ...runtime.kernels.observing import Observe, Windows
 from ...runtime.layer import Array, Shape
 from ...runtime.layers.convolution import Convolution
 from ...runtime.layers.geometry import resolve_pads
-from ...runtime.layers.primitives import window_counts
+from ...runtime.layers.primitives import INT8_MAX, window_counts
 from ...runtime.layers.weighted import Quantizable
 
 # A covariance needs several windows for each of its columns, up to the width of a GPTQ block.
 _ROWS_PER_COLUMN, _WIDEST_COVARIANCE = 8, 640
 _FEWEST_ROWS, _FEWEST_VALUES, _MOST_VALUES = 512, 2**16, 2**23
 _MOST_VALUES_IN_ALL = 2**28
+_VALUES_IN_CACHE = 2**16
 
 
 @dataclass(frozen=True)
@@ -46,17 +47,28 @@ class Observation:
         windows = self.windows[:: math.ceil(len(self.windows) / most) if most else 1]
         return self._mapped_rows(windows, groups)
 
-    def mean_row(self, groups: int) -> Array:
-        """The mean of all `rows`, as (groups, width)."""
-        return self._mapped_rows(self.windows.mean(axis=0, dtype=np.float64)[None], groups)[:, 0]
+    def mean_row(self, groups: int, scale: float | None = None) -> Array:
+        """The mean of all `rows` as (groups, width). With a `scale`, of what int8 makes of them."""
+        total = np.zeros(self.windows.shape[1:])
+        step = _VALUES_IN_CACHE // total.size + 1
+        for start in range(0, len(self.windows), step):
+            values = self.windows[start : start + step]
+            if scale:
+                values = values * np.float32(self.gain * scale) + np.float32(self.offset * scale)
+                # Ties are too rare to move a mean.
+                np.rint(values.clip(-INT8_MAX, INT8_MAX, out=values), out=values)
+            total += values.sum(axis=0)
+        mapping = replace(self, gain=1 / scale, offset=0) if scale else self
+        return mapping._mapped_rows(total[None] / len(self.windows), groups)[:, 0]
 
     def _mapped_rows(self, windows: Array, groups: int) -> Array:
-        count, taps, _ = windows.shape
-        values = windows * self.gain
+        count, taps, channels = windows.shape
+        by_group = windows.reshape(count, taps, groups, -1).transpose(2, 0, 3, 1)
+        gain = np.broadcast_to(np.asarray(self.gain, np.float32), channels)
+        values = np.multiply(by_group, gain.reshape(groups, 1, -1, 1), order="C")
         if self.offset:
             values += np.float32(self.offset)
-        by_group = values.reshape(count, taps, groups, -1).transpose(2, 0, 3, 1)
-        return by_group.reshape(groups, count, -1)
+        return values.reshape(groups, count, -1)
 
 
 def rows_wanted(layers: Sequence[Quantizable]) -> list[int]:

@@ -1,20 +1,20 @@
 """A brief timing of the float and the int8 model in stock ncnn, and a cost model's estimate."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 
 from ...runtime.errors import ModelError
 from ...runtime.execution.ncnn_wheel import StockNet
 from ...runtime.graph import Graph
 from ...runtime.layer import Array
 from ...runtime.net import Net
-from ...runtime.threads import ordered_map
 from ..latency import TARGETS
 from ..optimize import optimize
 from ..reports.findings import Speed
 
-_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.05, 2, 20
+_SECONDS, _FEWEST_RUNS, _MOST_RUNS = 0.02, 2, 20
 # In a run this long, the first one's page faults do not show.
-_LONG_SECONDS = 1
+_LONG_SECONDS = 0.3
 
 
 def as_shipped(graph: Graph) -> Graph:
@@ -35,14 +35,18 @@ def measure_speed(
     """
     graphs, threads = (as_shipped(graphs[0]), graphs[1]), threads or 1
     try:
-        # With ncnn's default options, as in an app.
-        nets = list(ordered_map(lambda graph: StockNet(graph, threads, {}), graphs, 2))
-        times = [_best_time(net, x) for net, x in zip(nets, inputs, strict=True)]
+        with ThreadPoolExecutor(len(graphs)) as pool:
+            # With ncnn's default options, as in an app. The estimate fills the wait for them.
+            loading = [pool.submit(StockNet, graph, threads, {}) for graph in graphs]
+            estimates = (
+                [] if target == "x86" else list(map(_estimate, graphs, inputs, [target] * 2))
+            )
+        times = [_best_time(net.result(), x) for net, x in zip(loading, inputs, strict=True)]
     except ModelError:
         return None
-    if target == "x86":
+    if not estimates:
         return Speed(1e3 * times[0], 1e3 * times[1], threads)
-    before, after = (_estimate(x, y, target) for x, y in zip(graphs, inputs, strict=True))
+    before, after = estimates
     return Speed(1e3 * times[0], 1e3 * times[1], threads, target, before / after if after else None)
 
 

@@ -1,13 +1,12 @@
 """The int8 weights and the bias of one layer, once its input scale is chosen."""
 
 from collections.abc import Callable
-from functools import cached_property
 
 import numpy as np
 
 from ...runtime.compatibility.limits import sum_limit, upstream_weight_limit
 from ...runtime.layer import Array
-from ...runtime.layers.primitives import INT8_MAX, quantize
+from ...runtime.layers.primitives import quantize
 from ...runtime.layers.products import ROWS, peak_scales
 from ...runtime.layers.weighted import Quantizable
 from ..calibration.observer import Observation
@@ -38,15 +37,12 @@ class LayerFit:
         shift = np.full(self.weight[:, 0].shape, seen.offset, np.float64)
         self.exact_mean = self.rounded_mean = shift
 
-    @cached_property
-    def input_levels(self) -> Array:
-        """The observed windows as the int8 layer gets them, as (groups, rows, width)."""
-        # In place, since these are the largest arrays here. Ties are too rare to move a mean.
-        levels = self.seen.rows(self.layer.groups)
-        if self._row_scales is not None:
-            return np.rint(levels * self._row_scales) * (self.input_scale / self._row_scales)
-        levels *= np.float32(self.input_scale)
-        return np.rint(levels.clip(-INT8_MAX, INT8_MAX, out=levels), out=levels)
+    def mean_as_int8(self) -> Array:
+        """The mean of the observed windows as the int8 layer gets them, as (groups, width)."""
+        if self._row_scales is None:
+            return self.seen.mean_row(self.layer.groups, self.input_scale)
+        levels = np.rint(self.seen.rows(self.layer.groups) * self._row_scales)
+        return (levels / self._row_scales).mean(axis=1, dtype=np.float64)
 
     def decision(self) -> Int8Layer:
         scales, levels = self._round_safely()

@@ -1,7 +1,5 @@
 """Taking the mean error that rounding and clipping leave at each output out of its bias."""
 
-import numpy as np
-
 from ..fitting.layer_fit import LayerFit
 from ..fitting.technique import Technique
 
@@ -11,4 +9,4 @@ class BiasCorrection(Technique):
 
     def fit(self, fit: LayerFit) -> None:
         fit.exact_mean = fit.seen.mean_row(fit.layer.groups)
-        fit.rounded_mean = fit.input_levels.mean(axis=1, dtype=np.float64) / fit.input_scale
+        fit.rounded_mean = fit.mean_as_int8()

@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...runtime.compiler.constants import derived
 from ...runtime.layer import Array
 from ...runtime.layers.primitives import INT8_MAX
 from ..fitting import settings
@@ -16,13 +17,24 @@ from ..fitting.layer_fit import LayerFit
 from ..fitting.technique import Technique
 
 _PANEL = 32
+_SMALLEST_PEAK = 1e-30
 
 
 class Gptq(Technique):
     name = "rounding"
 
     def fit(self, fit: LayerFit) -> None:
-        fit.round = partial(round_compensated, input_covariance=covariance(fit.input_levels))
+        seen, groups = fit.seen, fit.layer.groups
+        # A layer's candidates differ in their gains, so one covariance serves them all. It is
+        # taken in units of each channel's peak, whose squares float32 can hold.
+        peaks = np.maximum(seen.highs, -seen.lows).max(axis=0).clip(_SMALLEST_PEAK)
+        relative = derived(
+            seen.windows, "covariance", lambda: covariance(seen.mapped(1 / peaks, 0).rows(groups))
+        )
+        levels = np.repeat(peaks * seen.gain * fit.input_scale, seen.windows.shape[1])
+        factors = split_blocks(levels.astype(np.float32).reshape(groups, 1, -1))
+        in_levels = damped(relative * factors * factors.swapaxes(1, 2), len(seen.windows))
+        fit.round = partial(round_compensated, input_covariance=in_levels)
 
 
 def split_blocks(values: Array) -> Array:
@@ -41,10 +53,15 @@ def join_blocks(blocks: Array, shape: tuple[int, ...]) -> Array:
 
 
 def covariance(inputs: Array) -> Array:
-    """The damped covariance of each block of `inputs`, which are (groups, rows, width) levels."""
-    blocks = split_blocks(inputs - inputs.mean(axis=1, keepdims=True))
-    rows, width = blocks.shape[1:]
-    matrix = blocks.swapaxes(1, 2) @ blocks / rows
+    """Of each block of `inputs`, which are (groups, rows, width). It centres them in place."""
+    inputs -= inputs.mean(axis=1, keepdims=True)
+    blocks = split_blocks(inputs)
+    return blocks.swapaxes(1, 2) @ blocks / blocks.shape[1]
+
+
+def damped(matrix: Array, rows: int) -> Array:
+    """The `covariance` of so many rows of levels, changed in place to serve for others too."""
+    width = matrix.shape[2]
     diagonal = np.einsum("gii->gi", matrix)
     damping = settings.DAMPING_PER_COLUMN * width / rows
     shared = settings.SHARED_DAMPING * diagonal.mean(axis=1, keepdims=True)

@@ -5,9 +5,10 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from ...runtime.errors import DataError, ModelError
+from ...runtime.execution.remembering import RememberingNet
 from ...runtime.graph import Graph
 from ...runtime.layer import Array
-from ...runtime.net import Net
+from ...runtime.threads import ordered_map
 from ..analysis.histogram import Histogram
 
 _FEWEST_CLASSES, _FEWEST_PICTURES = 10, 8
@@ -15,18 +16,18 @@ _ADVICE = "Check the preprocessing: mean, norm and channel order must be those o
 
 
 def check_float_model(
-    graph: Graph,
+    net: RememberingNet,
     outputs: Sequence[str],
     inputs: Sequence[Mapping[str, Array]],
     histograms: Mapping[str, Histogram],
     are_varied_pictures: bool,
+    threads: int | None,
 ) -> Iterator[str]:
     """Warnings. It refuses a model whose outputs could not tell a good int8 model from a bad."""
     if not outputs:
         raise ModelError("no output of this model can be computed from its inputs, to be checked")
     dead = [name for name, histogram in histograms.items() if not histogram.peak]
-    net = Net(graph, threads=1)
-    results = [net.run(sample, outputs) for sample in inputs]
+    results = list(ordered_map(lambda sample: net.run(sample, outputs), inputs, threads))
     is_silent = not any(np.any(x) for result in results for x in result.values())
     if is_silent or (_all_alike(results) and not _all_alike(inputs)):
         cause = f", and the input of layer {dead[0]} is always zero" if dead else ""

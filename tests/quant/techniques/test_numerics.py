@@ -10,7 +10,13 @@ from ncnnq.quant.data.samples import open_samples
 from ncnnq.quant.data.split import hold_back
 from ncnnq.quant.fitting.noise_model import NoiseModel, Tail, best_qparams
 from ncnnq.quant.techniques import TECHNIQUES
-from ncnnq.quant.techniques.gptq import covariance, join_blocks, round_compensated, split_blocks
+from ncnnq.quant.techniques.gptq import (
+    covariance,
+    damped,
+    join_blocks,
+    round_compensated,
+    split_blocks,
+)
 from ncnnq.quant.verification.fp16 import RoundToHalf
 from ncnnq.runtime import Graph, Net
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise
@@ -73,7 +79,7 @@ def test_compensated_rounding_beats_nearest_on_unseen_inputs(groups, width):
         return 20 * noise((groups, 4000, width), seed).cumsum(axis=2) / np.sqrt(width)
 
     weights = 20 * noise((groups, 16, width), 2)
-    levels = round_compensated(weights, covariance(correlated(0)))
+    levels = round_compensated(weights, damped(covariance(correlated(0)), 4000))
     errors = [correlated(1) @ (q - weights).swapaxes(1, 2) for q in (levels, np.rint(weights))]
     assert errors[0].var() < errors[1].var() / 4
 
