@@ -49,10 +49,10 @@ CASES = {
 }
 
 
-def samples_of(case: Case, part: str, graph: Graph, args: argparse.Namespace) -> Samples:
+def samples_of(case: Case, part: str, graph: Graph, models: Path, corpus: Path) -> Samples:
     if case.samples:
-        return open_samples(args.models / case.samples / part, graph)
-    return open_samples(args.corpus / "images" / f"imagenet-{part}", graph, IMAGENET)
+        return open_samples(models / case.samples / part, graph)
+    return open_samples(corpus / "images" / f"imagenet-{part}", graph, IMAGENET)
 
 
 class Decoder:
@@ -130,9 +130,9 @@ def run(name: str, case: Case, args: argparse.Namespace) -> str:
     model, param = args.models / case.model, args.work / f"{name}.{args.target}.param"
     graph = load_graph(model)
     if not param.exists():
-        data = samples_of(case, "calib", graph, args)
+        data = samples_of(case, "calib", graph, args.models, args.corpus)
         quantize(model, data, output=param, target=args.target, threads=args.threads)
-    unseen = samples_of(case, "eval", graph, args)[: case.most_scored]
+    unseen = samples_of(case, "eval", graph, args.models, args.corpus)[: case.most_scored]
     if not args.time:
         size = param.with_suffix(".bin").stat().st_size
         return f"{accuracy(graph, param, unseen)}, {size / 1e6:.1f} MB"

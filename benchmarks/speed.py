@@ -14,7 +14,7 @@ import speed_inference
 import speed_peers
 import speed_startup
 from llvmlite.binding import get_host_cpu_name
-from speed_models import MODELS, Settings
+from speed_models import MODELS, TRANSFORMERS, Settings
 
 from ncnnq.runtime.execution.ncnn_wheel import Python
 from ncnnq.runtime.kernels.target import current_target
@@ -39,15 +39,18 @@ def main() -> None:
     parser.add_argument("--ncnn2table", type=Path, help="upstream's binary")
     parser.add_argument("--target", default="arm", help="for the int8 models that are made")
     parser.add_argument("--only", nargs="+", choices=SECTIONS, default=list(SECTIONS))
-    parser.add_argument("--models", nargs="+", default=MODELS)
+    parser.add_argument("--models", nargs="+")
+    parser.add_argument("--transformers", type=Path, help="the MODELS of sequence_models.py")
     parser.add_argument("--seconds", type=float, default=0.5, help="per contender and case")
     args = parser.parse_args()
     if "calibration" in args.only and not args.ncnn2table:
         parser.error("the calibration section needs --ncnn2table")
     print(f"{platform.machine()} {get_host_cpu_name()}, target {current_target().name}")
     python = Python(environment={"PYTHONPATH": args.ncnn_module}) if args.ncnn_module else None
+    models = args.models or [*MODELS, *(TRANSFORMERS if args.transformers else [])]
     settings = Settings(
-        args.corpus, args.int8, args.models, args.seconds, args.ncnn2table, python, args.target
+        *(args.corpus, args.int8, models, args.seconds, args.ncnn2table),
+        *(python, args.target, args.transformers),
     )
     for name in args.only:
         print(f"\n## {name}\n", flush=True)

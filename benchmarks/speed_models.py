@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from sequence_models import CASES, samples_of
 
 from ncnnq.quant import quantize
 from ncnnq.quant.analysis.timing import noise_inputs
@@ -24,6 +25,7 @@ TRAINED = [
 ]
 MORE = ["realesr_general_x4", "scrfd_500m", "yolo11n", "yolo11n_pose", "yolov8n_seg"]
 MODELS = [*TRAINED, *MORE]
+TRANSFORMERS = ["deit", "minilm"]
 
 
 class Settings(NamedTuple):
@@ -36,15 +38,21 @@ class Settings(NamedTuple):
     # Starts the ncnn to time, if that is not the installed wheel.
     python: Python | None = None
     target: str = "arm"
+    # The MODELS folder of sequence_models.py.
+    transformers: Path | None = None
 
 
 class Model(NamedTuple):
     float: Graph
     int8: Graph
     about: dict[str, Any]
+    # For a model that is timed on one real sample.
+    sample: dict[str, np.ndarray] | None = None
 
     def inputs(self, size: Sequence[int] | None = None) -> dict[str, np.ndarray]:
         """Noise in the range of real inputs, at the model's usual (width, height) or another."""
+        if self.sample:
+            return self.sample
         width, height = (size or self.about["shape"])[:2]
         (name,) = self.float.input_names
         pixels = noise_inputs(self.float, {name: (width, height, 3)})[name] * 255
@@ -80,9 +88,22 @@ def quantized(corpus: Path, name: str, folder: Path, **options: Any) -> Path:
     return param
 
 
+def _load_transformer(settings: Settings, name: str) -> Model:
+    case, folders = CASES[name], (settings.transformers, settings.corpus)
+    graph = load_graph(path := settings.transformers / case.model)
+    if not (param := settings.int8 / f"{name}.param").exists():
+        data = samples_of(case, "calib", graph, *folders)
+        quantize(path, data, output=param, target=settings.target)
+    sample = samples_of(case, "eval", graph, *folders)[0]
+    shapes = {blob: x.shape for blob, x in sample.items()}
+    return Model(optimize(graph, input_shapes=shapes), load_graph(param), {}, sample)
+
+
 def load_model(settings: Settings, name: str) -> Model:
     """A trained model, or a bare graph with seeded weights; and its default int8 form."""
     corpus = settings.corpus
+    if name in TRANSFORMERS:
+        return _load_transformer(settings, name)
     if model_folder(corpus, name).is_dir():
         graph = optimize(load_graph(model_file(corpus, name)))
         int8 = load_graph(quantized(corpus, name, settings.int8, target=settings.target))

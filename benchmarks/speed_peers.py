@@ -12,6 +12,7 @@ from pathlib import Path
 import numpy as np
 import onnx
 from onnx import helper, numpy_helper, version_converter
+from sequence_models import CASES
 from speed_inference import THREADS
 from speed_models import Model, Settings, load_model, model_folder, print_head, print_row
 
@@ -19,6 +20,7 @@ from ncnnq.quant.analysis.timing import interleaved_medians
 from ncnnq.runtime import Graph, Net
 
 Run = Callable[[], object]
+Feed = dict[str, np.ndarray]
 MODELS = ("resnet50", "mobilenetv2", "yolo11n")
 
 
@@ -56,12 +58,16 @@ def resnet_as_onnx(graph: Graph) -> onnx.ModelProto:
     return helper.make_model(body, opset_imports=[helper.make_opsetid("", 17)], ir_version=9)
 
 
-def onnxruntime_runs(path: Path, image: np.ndarray, threads: int) -> Iterator[Run]:
+def _reads_tokens(feed: Feed) -> bool:
+    return any(x.dtype == np.int64 for x in feed.values())
+
+
+def onnxruntime_runs(path: Path, feed: Feed, threads: int) -> Iterator[Run]:
     import onnxruntime
     from onnxruntime import quantization as q
+    from onnxruntime.transformers.optimizer import optimize_model
 
     onnxruntime.disable_telemetry_events()
-    feed = {onnx.load(path).graph.input[0].name: image}
 
     class Reader(q.CalibrationDataReader):
         def __init__(self) -> None:
@@ -70,11 +76,21 @@ def onnxruntime_runs(path: Path, image: np.ndarray, threads: int) -> Iterator[Ru
         def get_next(self) -> dict[str, np.ndarray] | None:
             return self.pending.pop() if self.pending else None
 
-    for form in (q.QuantFormat.QDQ, q.QuantFormat.QOperator):
+    def static(form: q.QuantFormat, source: Path, result: Path) -> None:
+        settings = {"per_channel": True, "activation_type": q.QuantType.QUInt8}
+        q.quantize_static(source, result, Reader(), form, **settings)
+
+    def fused_and_dynamic(source: Path, result: Path) -> None:
+        """What its guide advises for transformers."""
+        optimize_model(str(source), "bert", opt_level=0).save_model_to_file(str(result))
+        options = {"DefaultTensorType": onnx.TensorProto.FLOAT}
+        q.quantize_dynamic(result, result, extra_options=options)
+
+    ways = [functools.partial(static, x) for x in (q.QuantFormat.QDQ, q.QuantFormat.QOperator)]
+    for way in [q.quantize_dynamic, fused_and_dynamic] if _reads_tokens(feed) else ways:
         with tempfile.TemporaryDirectory() as folder:
             result = Path(folder, "int8.onnx")
-            settings = {"per_channel": True, "activation_type": q.QuantType.QUInt8}
-            q.quantize_static(path, result, Reader(), form, **settings)
+            way(path, result)
             options = onnxruntime.SessionOptions()
             options.intra_op_num_threads, options.log_severity_level = threads, 3
             # Or its threads would spin on into the next contender's turn.
@@ -82,7 +98,7 @@ def onnxruntime_runs(path: Path, image: np.ndarray, threads: int) -> Iterator[Ru
             yield functools.partial(onnxruntime.InferenceSession(result, options).run, None, feed)
 
 
-def openvino_runs(path: Path, image: np.ndarray, threads: int) -> Iterator[Run]:
+def openvino_runs(path: Path, feed: Feed, threads: int) -> Iterator[Run]:
     # OpenVINO and NNCF send usage statistics unless this is set.
     os.environ["CI"] = "true"
     import nncf
@@ -92,18 +108,26 @@ def openvino_runs(path: Path, image: np.ndarray, threads: int) -> Iterator[Run]:
     core = openvino.Core()
     for preset in nncf.QuantizationPreset:
         with contextlib.redirect_stdout(io.StringIO()):
-            data = nncf.Dataset([image])
-            model = nncf.quantize(core.read_model(path), data, preset=preset, subset_size=1)
+            model = core.read_model(path)
+            model.reshape({name: x.shape for name, x in feed.items()})
+            kind = nncf.ModelType.TRANSFORMER if _reads_tokens(feed) else None
+            data = nncf.Dataset([feed])
+            model = nncf.quantize(model, data, preset=preset, subset_size=1, model_type=kind)
         options = {"PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
         request = core.compile_model(model, "CPU", options).create_infer_request()
-        yield functools.partial(request.infer, [image], share_inputs=True, share_outputs=True)
+        yield functools.partial(request.infer, feed, share_inputs=True, share_outputs=True)
 
 
 def _race(model: Model, path: Path, threads: int, seconds: float) -> list[float]:
     inputs = model.inputs()
     contenders = {("ncnnq", 0): functools.partial(Net(model.int8, threads).run, inputs)}
+    ends = zip(onnx.load(path).graph.input, inputs.values(), strict=False)
+    feed = {
+        end.name: x[None].astype(helper.tensor_dtype_to_np_dtype(end.type.tensor_type.elem_type))
+        for end, x in ends
+    }
     for peer in (onnxruntime_runs, openvino_runs):
-        runs = peer(path, next(iter(inputs.values()))[None], threads)
+        runs = peer(path, feed, threads)
         contenders |= {(peer.__name__, index): run for index, run in enumerate(runs)}
     times = interleaved_medians(contenders, seconds)
     peers = dict.fromkeys(name for name, _ in times)
@@ -113,10 +137,11 @@ def _race(model: Model, path: Path, threads: int, seconds: float) -> list[float]
 def other_runtimes(settings: Settings) -> None:
     logging.disable(logging.WARNING)
     print_head("int8 ms, 1 thread / 2 threads", "ncnnq", "onnxruntime", "OpenVINO")
-    for name in MODELS:
+    for name in (*MODELS, *(["minilm"] if settings.transformers else [])):
         model = load_model(settings, name)
         with tempfile.TemporaryDirectory() as folder:
             given, path = model_folder(settings.corpus, name) / "model.onnx", Path(folder, "m.onnx")
+            given = settings.transformers / CASES[name].model if name in CASES else given
             exported = onnx.load(given) if given.exists() else resnet_as_onnx(model.float)
             # Scales per channel came with opset 13.
             onnx.save(version_converter.convert_version(exported, 17), path)

@@ -20,8 +20,7 @@ from .scoring import Scorer
 
 _FEWEST_SAMPLES, _MOST_SAMPLES = 4, 32
 _MOST_SHAPES = 3
-# Past the fewest samples, more are taken only while their blobs are this small in all.
-_MOST_SPARE_VALUES = 2**26
+_MOST_VALUES = 2**28
 # In layers with weights: trials from this near the outputs reach them, and cuts lie this far apart.
 _EXACT_DEPTH, _CUT_SPACING = 100, 16
 _MOST_FULL_TRIALS = 16
@@ -35,8 +34,9 @@ class Budget(NamedTuple):
 
     # All layers together take about half this many float passes for each sample of the whole set.
     trials_per_sample: float
-    # Of the float model's blobs.
-    most_values: int
+    # In the float model's blobs: past the fewest samples, and at all.
+    spare_values: int
+    most_values: int = _MOST_VALUES
 
 
 def sensitivity_samples(
@@ -49,7 +49,7 @@ def sensitivity_samples(
     """The samples to measure on. They have few `sample_shapes`, since each is compiled anew."""
     count = int(budget.trials_per_sample * len(samples) / max(layer_count, 1))
     values = sum(map(math.prod, shapes.values()))
-    count = min(count, _MOST_SAMPLES, _MOST_SPARE_VALUES // values + 1)
+    count = min(count, _MOST_SAMPLES, budget.spare_values // values + 1)
     count = min(max(count, _FEWEST_SAMPLES), budget.most_values // values + 1)
     positions = [] if sample_shapes else list(range(len(samples)))
     for shape, _ in Counter(sample_shapes).most_common(_MOST_SHAPES):
@@ -143,7 +143,7 @@ class Sensitivity:
             if join and error and not measured / _LIKE_SIZE < error < measured * _LIKE_SIZE:
                 measured = error
                 gain = self._noise_from(join, cut, head.crossing, crossed) / error
-            found.append(noise + error * gain)
+            found.append(float(noise + error * gain))
         return found
 
     def _noise_from(

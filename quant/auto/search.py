@@ -1,5 +1,6 @@
 """`auto`: rewrite the float model, try each layer's candidates, and take those that pay."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
@@ -21,7 +22,9 @@ from .curve import Choices, Point, Trial
 from .pricing import Pricer
 from .screening import barriers, needed_in_int8, quicker_in_float
 
-_BUDGET = Budget(settings.TRIALS_PER_SAMPLE, 2**28)
+_BUDGET = Budget(trials_per_sample=1.5, spare_values=2**26)
+# Their probabilities move only in the few samples that they are unsure of.
+_BUDGET_OF_CLASSIFIERS = Budget(trials_per_sample=4, spare_values=2**28)
 
 
 class Search:
@@ -39,8 +42,8 @@ class Search:
         faint = FloatLayer("its input is too small for a scale that fits in fp16")
         self.settled |= {x.name: faint for x in self.draft.inputs if _is_too_faint(self.draft, x)}
         layers = [layer for layer in self.draft.layers if layer.name not in self.settled]
-        shapes = problem.statistics.sample_shapes
-        samples = sensitivity_samples(problem.samples, problem.shapes, len(layers), _BUDGET, shapes)
+        shapes, budget = problem.statistics.sample_shapes, _budget(problem)
+        samples = sensitivity_samples(problem.samples, problem.shapes, len(layers), budget, shapes)
         sensitivity = Sensitivity(
             self.draft.graph, layers, problem.scorer, samples, problem.threads
         )
@@ -93,6 +96,12 @@ class Search:
         return FloatLayer(
             f"in int8 it alone limits the outputs to {decibels(1, plain.noise):.1f} dB"
         )
+
+
+def _budget(problem: Problem) -> Budget:
+    shapes = (problem.shapes[x.blob] for x in problem.scorer.parts if x.is_probability)
+    classifies = any(max(shape) == math.prod(shape) for shape in shapes)
+    return _BUDGET_OF_CLASSIFIERS if classifies else _BUDGET
 
 
 def fit_layer(

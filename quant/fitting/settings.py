@@ -51,8 +51,6 @@ SHARED_DAMPING = 0.25
 
 # Mixed precision
 
-# Trying all layers takes about half this many float passes for each sample.
-TRIALS_PER_SAMPLE = 1.5
 # How much larger than with every layer in int8 the .bin may be. On a PC, bytes matter less.
 MOST_GROWTH = {"arm": 0.2, "vulkan": 0.2, "compiled": 0.2, "x86": 0.35}
 # Models of sound are small, as they have to keep up with it, and their noise is heard.

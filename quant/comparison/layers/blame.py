@@ -32,7 +32,7 @@ from .stepping import Blobs, Stepper, net_of
 HISTOGRAM_BINS = 96
 # The sensitivity holds about this many of the float model's values. A larger picture is cropped.
 _MOST_VALUES = 2**26
-_BUDGET = Budget(4, _MOST_VALUES)
+_BUDGET = Budget(4, _MOST_VALUES, _MOST_VALUES)
 # The list of layers to keep float ends at this many, at a layer with less than this share of the
 # noise, or when this share of the noise is left.
 _MOST_KEPT, _LEAST_BLAME, _ENOUGH_LEFT = 8, 0.04, 0.25

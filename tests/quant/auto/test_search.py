@@ -19,6 +19,7 @@ from ncnnq.quant.latency.vulkan import falls_back
 from ncnnq.quant.techniques import TECHNIQUES
 from ncnnq.runtime import Net
 from ncnnq.runtime.compatibility.rule import Off
+from ncnnq.runtime.execution.reference import evaluate
 from ncnnq.runtime.layers.arithmetic import BinaryOp
 from ncnnq.runtime.layers.convolution import ConvolutionDepthWise
 from support.graphs import graph_of, noise
@@ -109,6 +110,26 @@ def test_cuts_give_about_the_sensitivity_of_the_whole_tail(monkeypatch):
     by_cuts = list(noises())
     assert by_cuts != whole
     assert np.abs(10 * np.log10(np.divide(by_cuts, whole))).max() < 2
+
+
+def test_trials_that_share_the_rest_of_the_model_give_the_noise_at_its_output():
+    layers = [conv("b0", "x", 3, 8)]
+    for n in range(1, 9):
+        layers += [conv(f"c{n}", f"b{n - 1}", 8, 8, **RELU)]
+        layers += [BinaryOp(f"b{n}", [f"b{n - 1}", f"c{n}"], [f"b{n}"])]
+    graph = graph_of(*layers)
+    problem = pose(graph, open_samples(IMAGES[:1], graph))
+    found = sensitivity.Sensitivity(graph, layers, problem.scorer, problem.samples, 1)
+    inputs = problem.samples[0]
+    exact = evaluate(graph, inputs, graph.blob_names)
+    signal = problem.scorer.signal(exact)[0]
+    for layer in layers[1::2]:
+        y = exact[layer.name]
+        trials = [{layer.name: y + size * noise(y.shape, n)} for n, size in enumerate((0.01, 0.02))]
+        errors = [evaluate(graph, inputs | x, ["b8"])["b8"] - exact["b8"] for x in trials]
+        first, second = found.noises(layer.outputs, [[x] for x in trials])
+        assert first == pytest.approx(np.square(errors[0]).sum() / signal, rel=0.01)
+        assert second == pytest.approx(np.square(errors[1]).sum() / signal, rel=0.25)
 
 
 @pytest.mark.parametrize(

@@ -36,7 +36,7 @@ def observed(layer, images):
 @pytest.mark.parametrize("channels", [3, 37])
 @pytest.mark.parametrize("order", [(0, 1, 2), (1, 2, 0)])
 def test_an_observation_has_the_extremes_and_real_windows(channels, order):
-    images = [noise((channels, side, side + 1), side) for side in (200, 5, 90)]
+    images = [noise((channels, side, side + 1), side) for side in (200, 5, 190)]
     laid_out = [x.transpose(order).copy().transpose(np.argsort(order)) for x in images]
     seen = observed(conv("c", "x", channels, 4, 1, pad_left=0), laid_out)
     np.testing.assert_array_equal(seen.highs, [x.max(axis=(1, 2)) for x in images])
