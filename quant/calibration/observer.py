@@ -180,4 +180,5 @@ def _choose(geometries: Sequence[Windows], rng: np.random.Generator) -> Array:
     counts = np.array([x.copies for x in geometries])
     stretch = np.arange(counts.sum()) - np.repeat(counts.cumsum() - counts, counts)
     totals = np.repeat([x.down * x.across for x in geometries], counts)
-    return (stretch * totals + rng.integers(totals)) // np.repeat(counts, counts)
+    first, end = (n * totals // np.repeat(counts, counts) for n in (stretch, stretch + 1))
+    return rng.integers(first, end)
