@@ -68,7 +68,7 @@ def fuse(nodes: list[Node]) -> list[Group]:
     """The groups, in running order."""
     group_of = {node: Group(node) for node in nodes if not isinstance(node, Map)}
 
-    def position(node: Node) -> int:
+    def position(node: Node) -> float:
         return (group_of[node].head if node in group_of else node).serial
 
     def join(node: Node, group: Group, links: list[tuple[Node, bool]]) -> None:

@@ -147,7 +147,7 @@ def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Format]:
     if len(halved) <= _MOST_HALVED * weight[0].size / DEPTH["bytes"]:
         pairs = pairs and offset <= _LARGEST_PAIRED_OFFSET
         return "paired" if pairs else "bytes", Format("u8", x.scale, offset)
-    return "words", Format("s16", x.scale)
+    return "words" if has_rows else "narrow", Format("s16", x.scale)
 
 
 def _columns(count: int, dot: Dot, target: Target) -> Columns:

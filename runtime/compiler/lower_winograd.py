@@ -31,6 +31,8 @@ _WEIGHT_BYTES_PER_CYCLE = 10
 # A span's transformed inputs and products should stay in the core's own cache.
 _SPAN_BYTES = 192 * 1024
 _FEWEST_SPANS_TO_SHARE = 4
+# With fewer, the transforms cost more than they save.
+_FEWEST_CHANNELS = 5
 
 
 def _dot(node: Convolution) -> Dot:
@@ -48,12 +50,22 @@ def _cycles(outputs: int, dot: Dot, rows: int, depth: int, target: Target) -> fl
     return max(fetching, multiplying) + 0.3 * min(fetching, multiplying)
 
 
+def _fitting_tilings(node: Convolution) -> list[Tiling]:
+    if node.groups > 1 or node.weight.shape[1] < _FEWEST_CHANNELS:
+        return []
+    return [x for x in VARIANTS if node.window == Geometry((3, 3), (x.stride,) * 2, (1, 1))]
+
+
+def may_round_by_tiles(node: Convolution) -> bool:
+    """Then a part of the image may not give the very floats that the whole does."""
+    return not node.holds_sums and bool(_fitting_tilings(node))
+
+
 def choose_tiling(node: Convolution, direct: Dot, target: Target) -> Tiling | None:
     """None where the direct product is quicker, or where Winograd's would not be exact."""
-    if node.groups > 1 or (node.holds_sums and target.family != "x86"):
+    if node.holds_sums and target.family != "x86":
         return None
-    fitting = [x for x in VARIANTS if node.window == Geometry((3, 3), (x.stride,) * 2, (1, 1))]
-    if not (exact := tuple(tiling for tiling in fitting if _is_exact(node, tiling))):
+    if not (exact := tuple(x for x in _fitting_tilings(node) if _is_exact(node, x))):
         return None
     # Floats round by the method, so a trace with free sizes must choose as any other would.
     (height, width, outputs), channels = node.shape, node.weight.shape[1]

@@ -40,7 +40,7 @@ class Node:
         self.shape, self.views = shape, views
         self.layout = dense(shape)
         # Operands come before their users in this order.
-        self.serial = next(_serial)
+        self.serial: float = next(_serial)
 
 
 class View(NamedTuple):

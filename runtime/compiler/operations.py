@@ -100,7 +100,7 @@ def repeat(view: View, count: int, axis: int) -> View:
     return reshape(copied, (*shape[:axis], shape[axis] * count, *shape[after:]))
 
 
-def _leadership(view: View) -> tuple[int, bool, int]:
+def _leadership(view: View) -> tuple[int, bool, float]:
     """The operand that ranks highest decides how a result lies in memory."""
     computed = not isinstance(view.node, Source | Constant)
     return min(view.layout.size, view.node.size), computed, view.node.serial

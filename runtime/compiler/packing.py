@@ -17,7 +17,7 @@ from .sizes import smaller
 from .steps import Loadable, parts
 
 _INT16_MAX = 2**15 - 1
-_BYTE_DOTS = dict.fromkeys(("levels", "bytes", "paired", "octets"), np.int8)
+_BYTE_DOTS = dict.fromkeys(("levels", "narrow", "bytes", "paired", "octets"), np.int8)
 WEIGHT_TYPE: dict[str, Any] = {"float": np.float32, "words": np.int16, **_BYTE_DOTS}
 
 

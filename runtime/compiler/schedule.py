@@ -14,6 +14,7 @@ from ..kernels.lookup import Lookup
 from ..kernels.runner import Repeat
 from ..kernels.target import Target
 from .arena import plan_arena
+from .banding import in_bands
 from .fusion import Group, fuse, reachable
 from .job import FIRST_SLOT, Job
 from .layout import Layout, dense
@@ -30,7 +31,7 @@ def schedule(
 ) -> tuple[list[Step], list[Place]]:
     """The steps, and where the outputs will be: in the caller's arrays or, if lent, the arena."""
     slots = {n: Buffer(n.size, FLOATS, slot=FIRST_SLOT + i) for i, n in enumerate(sources)}
-    scheduler, results = _Scheduler(slots, target), []
+    scheduler, results, outputs = _Scheduler(slots, target), [], in_bands(outputs)
     if lends:
         outputs = [_lendable(view) for view in outputs]
         results = [scheduler.read(view, natural_format(view)) for view in outputs]

@@ -12,11 +12,19 @@ from .ir import FLOAT, I8, I16, I32, Value
 from .target import Target
 
 # "paired" is bytes for x86 without VNNI, two steps at a time wherever int16 holds their sum.
-# "levels" is float, with weights that are stored as int8.
-Dot = Literal["float", "levels", "words", "bytes", "paired", "octets"]
+# "levels" is float and "narrow" is words, each with weights that are stored as int8.
+Dot = Literal["float", "levels", "words", "narrow", "bytes", "paired", "octets"]
 
 # How many products one step adds to a lane.
-DEPTH: dict[Dot, int] = {"float": 1, "levels": 1, "words": 2, "bytes": 4, "paired": 4, "octets": 8}
+DEPTH: dict[Dot, int] = {
+    "float": 1,
+    "levels": 1,
+    "words": 2,
+    "narrow": 2,
+    "bytes": 4,
+    "paired": 4,
+    "octets": 8,
+}
 # Of the input.
 CELL_BYTES: dict[Dot, int] = {dot: max(depth, 4) for dot, depth in DEPTH.items()}
 
@@ -56,7 +64,7 @@ def needs_unsigned_input(target: Target) -> bool:
 def accumulate(dot: Dot, target: Target, sums: Value, x: Value, weights: Value) -> Value:
     if sums.kind == FLOAT:
         return x.multiply_add(weights, sums)
-    if dot == "words":
+    if DEPTH[dot] == 2:
         return _add_word_products(target, sums, x.view(I16), weights.view(I16))
     if dot == "octets":
         # Two rows by two channels.

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from .dots import CELL_BYTES, Dot, accumulate, accumulate_twice, steps_per_load, sum_kind
+from .dots import CELL_BYTES, DEPTH, Dot, accumulate, accumulate_twice, steps_per_load, sum_kind
 from .ir import FLOAT, I8, I16, I32, I64, Value, Variable, zipped
 from .target import Target
 
@@ -39,7 +39,7 @@ class Sums:
         if dot == "octets":
             rows, initial = rows // 2, [x.shuffle([n, n + 1] * 2) for x in initial for n in (0, 2)]
         self.cells = [[Variable(vector) for vector in initial] for _ in range(rows)]
-        vector_bytes = target.lanes * (1 if dot == "levels" else STEP_BYTES)
+        vector_bytes = target.lanes * (DEPTH[dot] if dot in ("levels", "narrow") else STEP_BYTES)
         self.columns = columns or [n * vector_bytes for n in range(len(initial))]
         self.weight_row = weight_row or len(initial) * vector_bytes
         self.rows_per_step = 2 if columns and dot == "bytes" else 1
@@ -132,6 +132,8 @@ class Sums:
         address, lanes = self.weights.get() + column, self.target.lanes
         if self.dot == "levels":
             return address.load(I8, lanes).to(FLOAT)
+        if self.dot == "narrow":
+            return address.load(I8, 2 * lanes).to(I16).view(I32)
         if self.rows_per_step == 1:
             return address.load(sum_kind(self.dot), lanes)
         pairs = [row.load(I16, lanes) for row in (address, address + self.weight_row)]
