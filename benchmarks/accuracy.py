@@ -14,10 +14,8 @@ import statistics
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -27,10 +25,7 @@ from speed_models import TRAINED
 from text_accuracy import DETECTORS, RECOGNISERS, changed_characters, mask_iou
 
 from ncnnq.quant import quantize
-from ncnnq.quant.analysis.timing import interleaved_medians
 from ncnnq.quant.techniques import TECHNIQUES
-from ncnnq.runtime import load_graph
-from ncnnq.runtime.execution.ncnn_wheel import StockNet
 from ncnnq.runtime.preprocess import Preprocessing
 
 OUR_TOOLS = Path(sys.executable).parent
@@ -105,7 +100,6 @@ def print_table(
     header: Sequence[str],
     rows: Iterable[tuple[str, Sequence[float]]],
     digits: int = 1,
-    average: Callable[[Sequence[float]], float] = statistics.mean,
 ) -> None:
     def line(cells: Iterable[Any]) -> None:
         texts = (cell if isinstance(cell, str) else f"{cell:.{digits}f}" for cell in cells)
@@ -117,7 +111,7 @@ def print_table(
     for name, values in rows:
         line([name, *values])
         seen.append(values)
-    line([average.__name__.replace("_", " "), *map(average, zip(*seen, strict=True))])
+    line(["mean", *map(statistics.mean, zip(*seen, strict=True))])
     print()
 
 
@@ -202,25 +196,8 @@ def text(cases: Sequence[Case]) -> None:
             print_table([title, "int8 %"], rows, digits=2)
 
 
-def times(cases: Sequence[Case]) -> None:
-    def row(case: Case) -> tuple[str, list[float]]:
-        start = time.perf_counter()
-        ours = case.ours()
-        middle = time.perf_counter()
-        table = case.table(case.options.upstream, "kl")
-        seconds = [middle - start, time.perf_counter() - middle]
-        inputs = {case.about["inputs"][0]: Preprocessing(**case.settings).load(case.calibration[0])}
-        nets = [StockNet(load_graph(param), 2) for param in (ours, case.converted(table))]
-        medians = interleaved_medians({net: partial(net.time, inputs) for net in nets})
-        ms = [1e3 * median for median in medians.values()]
-        return case.name, [*seconds, seconds[0] / seconds[1], *ms, ms[0] / ms[1]]
-
-    header = ["quantize, s", "upstream kl, s", "ratio", "our model, ms", "upstream's, ms", "ratio"]
-    print_table(header, map(row, cases), digits=2, average=statistics.geometric_mean)
-
-
 def main() -> None:
-    jobs = {job.__name__: job for job in (accuracy, narrow, techniques, boxes, text, times)}
+    jobs = {job.__name__: job for job in (accuracy, narrow, techniques, boxes, text)}
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
