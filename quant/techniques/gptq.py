@@ -10,13 +10,16 @@ from typing import NamedTuple
 import numpy as np
 
 from ...runtime.compiler.constants import derived
+from ...runtime.compiler.steps import vector_width
+from ...runtime.kernels.calling import call
+from ...runtime.kernels.rounding import RoundPanel
 from ...runtime.layer import Array
 from ...runtime.layers.primitives import INT8_MAX
 from ..fitting import settings
 from ..fitting.layer_fit import LayerFit
 from ..fitting.technique import Technique
 
-_PANEL = 32
+_PANEL, _WIDEST_VECTOR = 32, 32
 _SMALLEST_PEAK = 1e-30
 
 
@@ -105,17 +108,18 @@ def round_in_order(
     order, feedback, _ = shares
     group = np.arange(len(order))[:, None]
     exact, step = (
-        np.broadcast_to(x, weights.shape).swapaxes(1, 2)[group, order].astype(np.float32)
+        np.broadcast_to(x, weights.shape).swapaxes(1, 2)[group, order].astype(np.float32, "C")
         for x in (weights, steps)
     )
-    errors = np.zeros_like(exact)
-    for end in range(exact.shape[1], 0, -_PANEL):
+    errors, (groups, width, filters) = np.zeros_like(exact), exact.shape
+    kernel = RoundPanel(vector_width(filters, _WIDEST_VECTOR))
+    for end in range(width, 0, -_PANEL):
         start = max(end - _PANEL, 0)
         targets = exact[:, start:end] + feedback[:, start:end, end:] @ errors[:, end:]
-        for column in reversed(range(start, end)):
-            carried = feedback[:, column, None, column + 1 : end] @ errors[:, column + 1 : end]
-            level = np.rint((targets[:, column - start] + carried[:, 0]) / step[:, column])
-            errors[:, column] = exact[:, column] - level.clip(lowest, highest) * step[:, column]
+        arrays = exact, step, errors, np.ascontiguousarray(targets), feedback
+        call(
+            kernel, *arrays, width, filters, start, end, float(lowest), float(highest), units=groups
+        )
     levels = np.empty(exact.shape, np.int8)
     levels[group, order] = np.rint((exact - errors) / step)
     return levels.swapaxes(1, 2)
