@@ -23,6 +23,8 @@ from .spool import SpooledArray
 
 # Room for 1,400 pictures of 224x224, or 170 of 640x640.
 _MOST_CACHED_BYTES = 200 * 2**20
+# Most pictures of a large set are read once, so past this one has to be asked for twice.
+_MOST_CACHED_AT_ONCE = 32 * 2**20
 _CHOICES = """\
 nothing says how pictures become its values, and a wrong guess would ruin the model. \
 Say what your app does:
@@ -109,6 +111,7 @@ class PixelCache:
 
     def __init__(self) -> None:
         self.pictures: dict[ImageFile, Resized] = {}
+        self.seen: set[ImageFile] = set()
         self.size = 0
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -117,7 +120,9 @@ class PixelCache:
     def resized(self, image: "ImageFile") -> Resized:
         if (found := self.pictures.get(image)) is None:
             found = image.preprocessing.resize_file(image.path)
-            if self.size + found.pixels.nbytes <= _MOST_CACHED_BYTES:
+            room = _MOST_CACHED_BYTES if image in self.seen else _MOST_CACHED_AT_ONCE
+            self.seen.add(image)
+            if self.size + found.pixels.nbytes <= room:
                 self.size += found.pixels.nbytes
                 self.pictures[image] = found
         return found

@@ -18,6 +18,9 @@ from . import settings
 
 _BINS = 256
 _VALUES = 2**16
+# In units of the peak: the bounds for which clipping is worked out, and its error in each bin.
+_GRID = np.concatenate([[0], settings.RANGES, [16]])
+_SQUARED_OVERSHOOT = np.maximum(np.linspace(0, 1, _BINS + 1) - _GRID[:, None], 0) ** 2
 
 
 class QParams(NamedTuple):
@@ -124,11 +127,10 @@ class NoiseModel:
             return np.zeros_like(bounds)
         bins = np.clip(self.values * (side * gain * (_BINS / peak)) + 0.5, 0, _BINS).astype(int)
         mass = np.bincount(bins.ravel(), np.tile(weights, len(bins)), _BINS + 1) / len(bins)
-        grid = np.concatenate([[0], settings.RANGES, [16]]) * peak
-        overshoot = np.maximum(np.linspace(0, peak, _BINS + 1) - grid[:, None], 0)
+        grid = _GRID * peak
         # The windows miss the rarest values, and the peaks miss all but those.
         rare = tail.clipped(grid[:, None] / gain) @ self.importance / self.pixels
-        return np.interp(bounds, grid, np.maximum(overshoot**2 @ mass, rare))
+        return np.interp(bounds, grid, np.maximum(peak**2 * (_SQUARED_OVERSHOOT @ mass), rare))
 
 
 def best_qparams(

@@ -7,8 +7,9 @@ import numpy as np
 
 from ...runtime.compatibility.rule import Off
 from ...runtime.graph import Graph
-from ...runtime.layer import FP16_MAX, FP16_SMALLEST_NORMAL, Array, Layer
+from ...runtime.layer import Array, Layer
 from ...runtime.layers.arithmetic import BinaryOp
+from ...runtime.layers.primitives import round_to_float16
 from ...runtime.layers.wiring import Input, Split
 from ...runtime.shapes import id_blobs
 from ..data.samples import Samples
@@ -60,14 +61,8 @@ class RoundToHalf(Layer):
 
     def forward(self, *inputs: Array) -> Array:
         x = inputs[0]
-        if x.dtype == np.int8:
-            return x
-        # Veltkamp's split keeps 11 bits. Adding 0.75 leaves the steps of fp16's subnormals.
-        spread_out = x * 8193.0
-        normal, subnormal = spread_out - (spread_out - x), (x + 0.75) - 0.75
-        size = np.abs(x)
-        finite = np.where(size < FP16_SMALLEST_NORMAL, subnormal, normal)
-        return np.where(size > FP16_MAX, x * 1e38, finite)
+        # The copy is free, and keeps this out of other kernels, which would be compiled anew.
+        return x if x.dtype == np.int8 else round_to_float16(np.concatenate([x]))
 
 
 def as_on_phones(graph: Graph) -> Graph:
