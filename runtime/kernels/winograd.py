@@ -1,6 +1,7 @@
 """3x3 convolution by Winograd's method, in float and exactly in integers."""
 
-from collections.abc import Callable
+import itertools
+from collections.abc import Iterator
 from typing import NamedTuple
 
 from .dots import Dot, sum_kind
@@ -10,12 +11,12 @@ from .sums import Lookahead, Sums, Unrolling
 from .target import Target
 from .winograd_transforms import VARIANTS, Line, Tiling
 
+# More values than this would spill into a frame of over a page, which Windows wants probed.
+_MOST_SPILLED_POINTS = 36
 
-def _both_ways(
-    transform: Callable[[Line], Line], side: int, load: Callable[[int, int], Value]
-) -> list[Line]:
-    columns = [transform([load(y, x) for y in range(side)]) for x in range(side)]
-    return [transform(row) for row in zip(*columns, strict=True)]
+
+def _stepping(start: Value, step: Value, count: int) -> Iterator[Value]:
+    return itertools.accumulate([step] * (count - 1), initial=start)
 
 
 def product_bytes(tiling: Tiling, vectors: int, target: Target) -> int:
@@ -77,26 +78,35 @@ class InputTransform(NamedTuple):
     def emit(self, code: Code, target: Target) -> None:
         given = _Arguments(code)
         _, first, count = given.unit(code.begin)
-        stride = self.tiling.stride
+        stride, side = self.tiling.stride, self.tiling.side
         stored, widened = (FLOAT, FLOAT) if self.dot == "float" else (I8, I16)
+        transform = VARIANTS[self.tiling].transform_input
+        is_parked = self.tiling.points > _MOST_SPILLED_POINTS
+
+        def parking(y: int, x: int) -> Value:
+            """The place of the products is still free."""
+            return given.products + (y * side + x) * target.lanes * 4
+
+        def transform_columns(top: Value) -> Iterator[Line]:
+            # Stepping needs two registers, where all the offsets would spill.
+            for x, start in enumerate(_stepping(top, given.pixel_stride, side)):
+                places = _stepping(start, given.row_stride, side)
+                column = transform([at.load(stored, self.width).to(widened) for at in places])
+                if is_parked:
+                    for y, value in enumerate(column):
+                        parking(y, x).store(value)
+                yield column
+
         with code.loop(0, count) as tile:
             (_, top), (_, left) = given.corner(first + tile, self.tiling.size)
             patch = given.source + (top * given.row_stride + left * given.pixel_stride) * stride
             with code.vectors(0, given.channels, given.channels, self.width) as channel:
-                column = [patch + channel * BYTES[stored]]
+                columns = list(transform_columns(patch + channel * BYTES[stored]))
                 result = code.scratch + (tile * given.tile_bytes + channel * BYTES[widened])
-
-                def load(y: int, x: int) -> Value:
-                    # Stepping needs two registers, where all the offsets would spill.
-                    if x and not y:
-                        column[:] = [column[0] + given.pixel_stride]
-                    elif y:
-                        column.append(column[-1] + given.row_stride)
-                    return column[-1].load(stored, self.width).to(widened)
-
-                transform = VARIANTS[self.tiling].transform_input
-                for line in _both_ways(transform, self.tiling.side, load):
-                    for value in line:
+                for y, row in enumerate(zip(*columns, strict=True)):
+                    if is_parked:
+                        row = tuple(parking(y, x).load(widened, self.width) for x in range(side))
+                    for value in transform(row):
                         result.store(value)
                         result += given.run
 

@@ -1,15 +1,20 @@
 import os
+import re
 import subprocess
 import sys
 
 import pytest
 
 from ncnnq.runtime import DataError
+from ncnnq.runtime.kernels import jit
 from ncnnq.runtime.kernels.gemm import Gemm
 from ncnnq.runtime.kernels.jit import MOST_CACHE_BYTES, assembly
 from ncnnq.runtime.kernels.program import Access, Program, Store
 from ncnnq.runtime.kernels.target import TARGETS, current_target
+from ncnnq.runtime.kernels.winograd import InputTransform, OutputTransform
+from ncnnq.runtime.kernels.winograd_transforms import VARIANTS
 
+STORE_SUMS = Program((("root",),), (Store(0, Access("i32", ("stride", "stride"), "dense")),))
 SCRIPT = """
 import numpy as np
 from ncnnq.runtime.kernels.counting import peak
@@ -52,9 +57,21 @@ def test_a_cache_that_cannot_be_written_does_no_harm(tmp_path):
 )
 def test_each_target_multiplies_in_integers(name, instruction):
     target = TARGETS[name]
-    program = Program((("root",),), (Store(0, Access("i32", ("stride", "stride"), "dense")),))
     dot = "octets" if name == "i8mm" else "bytes"
-    assert instruction in assembly(Gemm(dot, 4, 2, target.lanes, True, program), target)
+    assert instruction in assembly(Gemm(dot, 4, 2, target.lanes, True, STORE_SUMS), target)
+
+
+@pytest.mark.parametrize("tiling", VARIANTS, ids=str)
+def test_the_largest_frames_do_not_skip_the_guard_page_of_windows(monkeypatch, tiling):
+    monkeypatch.setitem(jit._TRIPLES, "x86", "x86_64-pc-windows-msvc")
+    target = TARGETS["avx512vnni"]
+    for kernel in (
+        InputTransform(tiling, "float", target.lanes),
+        InputTransform(tiling, "words", 2 * target.lanes),
+        OutputTransform(tiling, "words", 4, target.lanes, STORE_SUMS),
+    ):
+        frames = re.findall(r"subq\s+\$(\d+), %rsp", assembly(kernel, target))
+        assert sum(map(int, frames)) < 4096
 
 
 def test_the_target_can_be_lowered(monkeypatch):
