@@ -1,21 +1,21 @@
-"""Steps for convolutions, pooling and matrix products."""
+"""Steps for convolutions and matrix products, and the choice of kernel for each anchor."""
 
 from collections.abc import Callable
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from ..kernels.dots import CELL_BYTES, DEPTH, Dot, has_sdot, needs_unsigned_input
+from ..kernels.dots import CELL_BYTES, DEPTH, Dot, needs_unsigned_input
 from ..kernels.gemm import Gemm
 from ..kernels.sums import STEP_BYTES
 from ..kernels.target import Target
-from ..kernels.window import Window
 from ..layer import Array
 from ..layers.primitives import INT8_MAX
 from .bounds import lowest_level
+from .lower_windows import window_step
 from .lower_winograd import choose_tiling, winograd_step
 from .nodes import Anchor, Convolution, Pool, Product, View
-from .packing import Columns, pack_depthwise, pack_depthwise_stacks, pack_panels, saturating_steps
+from .packing import Columns, pack_panels, saturating_steps
 from .programs import Work
 from .sizes import if_larger, int64_array, is_free, larger, per_size, smaller
 from .steps import FLOATS, Argument, Format, Place, Step, natural_format, parts, vector_width
@@ -39,8 +39,6 @@ _SPAN_BYTES = 96 * 1024
 _MOST_TILES_PER_SPAN = 16
 _FEWEST_UNITS = 16
 _SHALLOW_BYTES, _FEWEST_UNROLLED_PIXELS = 256, 128
-_TALLEST_BAND, _TALLEST_UNROLLED = 8, 3
-_WINDOW_TILES = (8, 7, 5, 3, 1)
 
 
 class _Walk(NamedTuple):
@@ -68,64 +66,14 @@ def anchor_step(node: Anchor, work: Work, read: Read, pooled: Format, target: Ta
     """`pooled` is the format in which a Pool takes, and so gives, its values."""
     x = node.views[0]
     if isinstance(node, Pool):
-        return _window_step(node, node.combine, read(x, pooled), work, target)
+        return window_step(node, node.combine, read(x, pooled), work, target)
     if isinstance(node, Product):
         return _product_step(node, work, read, target)
     assert isinstance(node, Convolution)
     if node.groups == len(node.weight) and node.weight.shape[1] == 1 and node.groups > 1:
         source = read(x, natural_format(x))
-        return _window_step(node, "weigh", source, work, target)
+        return window_step(node, "weigh", source, work, target)
     return _convolution_step(node, work, read, target)
-
-
-def _window_step(
-    node: Pool | Convolution,
-    combine: Literal["weigh", "max", "sum"],
-    source: Place,
-    work: Work,
-    target: Target,
-) -> Step:
-    height, out_width, channels = node.shape
-    kernel, stride, dilation = node.window
-    lanes = target.lanes * (4 // source.format.item_bytes if combine == "max" else 1)
-    stacked = 0
-    if node.holds_sums and has_sdot(target) and channels >= target.lanes:
-        stacked = min(kernel[0], DEPTH["bytes"])
-    if target.family == "arm":
-        # Several registers wide, as long as they hold a row of weights and the sums.
-        lanes = max(lanes, 16 if stacked and max(kernel) <= 3 else 8)
-    width = vector_width(channels, lanes)
-    pixels = _window_tile(out_width, not is_free(out_width))
-    row, pixel, _ = source.strides
-    tiles = parts(out_width, pixels)
-    program, words = work.bind()
-    along = kernel[1], stride[1], dilation[1]
-    weights: Argument = np.empty(0)
-    if isinstance(node, Convolution):
-        weights = (pack_depthwise_stacks if stacked else pack_depthwise)(node.weight)
-    if stacked:
-        unrolled = int(stacked == kernel[0])
-    else:
-        unrolled = kernel[0] if max(kernel) <= _TALLEST_UNROLLED and target.family == "x86" else 0
-    stacks = stacked, unrolled
-    # At least two bands, for two threads.
-    band = parts(height, larger(parts(height, _TALLEST_BAND), 2))
-    return Step(
-        Window(combine, source.format.encoding, *along, pixels, width, program, *stacks),
-        [
-            *(source, weights, row * stride[0], row * dilation[0], pixel, kernel[0]),
-            *(height, band, out_width, tiles, channels, *words),
-        ],
-        parts(height, band) * tiles,
-        node.size / min(width, target.lanes) * (kernel[0] * kernel[1] + len(work)),
-    )
-
-
-@per_size
-def _window_tile(width: int, is_tuned: bool) -> int:
-    """The windows of one tile share their loads, which longer tiles do more of."""
-    fitting = [n for n in _WINDOW_TILES if n <= width]
-    return min(fitting, key=lambda n: parts(width, n) * (n + 1.5)) if is_tuned else fitting[0]
 
 
 def _arithmetic(node: Convolution, target: Target) -> tuple[Dot, Format]:
