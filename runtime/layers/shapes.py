@@ -66,7 +66,8 @@ class Reshape(Layer):
         sizes = [size or kept[axis] for axis, size in enumerate(stated)]
         if sizes.count(-1) == 1:
             sizes[sizes.index(-1)] = x.size // -math.prod(sizes)
-        if min(sizes) < 1 or math.prod(sizes) != x.size:
+        # `min` would compare the sizes with each other, and so tie a trace to their order.
+        if any(size < 1 for size in sizes) or math.prod(sizes) != x.size:
             raise self.error(f"it cannot reshape {x.shape} to {stated}")
         if self.output_batch_axis != NO_BATCH_AXIS and sizes.pop(self.output_batch_axis) != 1:
             raise self.error(f"reshaping {x.shape} to {stated} makes a batch, which cannot be run")

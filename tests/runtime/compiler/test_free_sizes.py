@@ -101,6 +101,14 @@ def test_new_lengths_are_not_traced(traces, graph, shape):
         check_same_as_fresh(net, noise(shape(length)))
 
 
+def test_a_length_may_pass_the_other_sizes_of_a_reshape(traces):
+    net = Net(graph_of(layer("Reshape", "in", "out", w=32, h=12, c=-1)), threads=1)
+    for length in (20, 21, 5, 12, 13, 32, 33, 400):
+        x = noise((length, 384))
+        np.testing.assert_array_equal(net.run({"in": x})["out"], x.reshape(length, 12, 32))
+    assert len(traces) == 2
+
+
 def check_random_graph(seed):
     grower = Grower(seed)
     net, (channels, height, width) = Net(grower.grow(4), threads=1), grower.blobs["in"].shape
