@@ -16,7 +16,7 @@ from .target import Target
 
 # The sums of several tiles wait on the stack, so that they share the start of the epilogue.
 # A frame should stay within a page, which Windows would otherwise want probed.
-_WAITING_BYTES = {"arm": 3072, "x86": 2048, "any": 2048}
+_WAITING_BYTES = {"arm": 3072, "x86": 1536, "any": 2048}
 
 
 class Pixels:

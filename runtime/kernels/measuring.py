@@ -10,7 +10,8 @@ VALUES, SIZE, COUNTED, BIN_COUNT, COUNTS, LOW_BYTES = range(6)
 ROW_WORDS = 6
 
 _MAGNITUDE_BITS = 0x7FFFFFFF
-_BLOCK = 1024
+# Its bins wait on the stack, and a frame should stay within a page.
+_BLOCK = 512
 
 
 class Measure(NamedTuple):
@@ -22,6 +23,7 @@ class Measure(NamedTuple):
 
     def emit(self, code: Code, target: Target) -> None:
         table, scales, peaks, blob_count = *(code.address() for _ in range(3)), code.integer()
+        bins = code.stack_bytes(4 * _BLOCK)
         with code.loop(0, blob_count) as blob:
             row, scale = table + blob * (8 * ROW_WORDS), (scales + blob * 4).load(FLOAT)
             first, size = row.word(COUNTED), row.word(SIZE)
@@ -29,16 +31,15 @@ class Measure(NamedTuple):
             peak = Variable(code.constant(0, I32))
             for start, stop, width in ((first, whole, target.lanes), (whole, size, 1)):
                 with code.when(start < stop):
-                    _measure(row, start, stop, width, scale, peak)
+                    _measure(row, start, stop, width, scale, peak, bins)
             (peaks + blob * 4).store(peak.get())
 
 
 def _measure(
-    row: Value, start: Value, stop: Value, width: int, scale: Value, peak: Variable
+    row: Value, start: Value, stop: Value, width: int, scale: Value, peak: Variable, bins: Value
 ) -> None:
     code = row.code
     values, counts, low = (row.word(word).to(PTR) for word in (VALUES, COUNTS, LOW_BYTES))
-    bins = code.stack_bytes(4 * _BLOCK)
     # Half of a blob may be zeros. Counted in one bin, each would wait for the one before;
     # so each lane counts its own in a different bin, and takes them out again.
     lanes = code.vector([code.constant(lane, I32) for lane in range(width)])
@@ -62,7 +63,7 @@ def _measure(
 
         with code.when(peak.get().view(FLOAT) * scale < row.word(BIN_COUNT).to(FLOAT)):
             with code.loop(0, length, width) as index:
-                (values + (block + index + 2 * _BLOCK) * 4).prefetch()
+                (values + (block + index + 4 * _BLOCK) * 4).prefetch()
                 for lane in range(width):
                     bin_index = (bins + index * 4 + lane * 4).load(I32).to(I64)
                     byte = (low + bin_index).load(I8) + 1

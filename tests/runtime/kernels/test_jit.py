@@ -9,6 +9,7 @@ from ncnnq.runtime import DataError
 from ncnnq.runtime.kernels import jit
 from ncnnq.runtime.kernels.gemm import Gemm
 from ncnnq.runtime.kernels.jit import MOST_CACHE_BYTES, assembly
+from ncnnq.runtime.kernels.measuring import Measure
 from ncnnq.runtime.kernels.program import Access, Program, Store
 from ncnnq.runtime.kernels.target import TARGETS, current_target
 from ncnnq.runtime.kernels.winograd import InputTransform, OutputTransform
@@ -69,6 +70,7 @@ def test_the_largest_frames_do_not_skip_the_guard_page_of_windows(monkeypatch, t
         InputTransform(tiling, "float", target.lanes),
         InputTransform(tiling, "words", 2 * target.lanes),
         OutputTransform(tiling, "words", 4, target.lanes, STORE_SUMS),
+        Measure(),
     ):
         frames = re.findall(r"subq\s+\$(\d+), %rsp", assembly(kernel, target))
         assert sum(map(int, frames)) < 4096
