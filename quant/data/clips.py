@@ -54,9 +54,9 @@ def _video_frames(path: Path, count: int, consecutive: bool) -> Iterator[ClipFra
             is_key = [packet.is_keyframe for packet in container.demux(video=0) if packet.size]
         with path.open("rb") as file, av.open(file) as container:
             stream = container.streams.video[0]
-            if stream.width * stream.height > MAX_PIXELS:
+            if stream.codec_context.width * stream.codec_context.height > MAX_PIXELS:
                 raise UnreadableError(f"{path}: its frames are over {MAX_PIXELS:,} pixels")
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             numbers = list(range(len(is_key)))
             if consecutive:
                 numbers = numbers[:count]

@@ -201,7 +201,7 @@ def save_video(path, frames, key_interval=100, rotation=0):
     av = pytest.importorskip("av", reason="the extra `video` is not installed")
     with av.open(str(path), "w") as container:
         stream = container.add_stream("mpeg4", 25, {"g": str(key_interval), "qmax": "2"})
-        stream.height, stream.width = frames.shape[1:3]
+        stream.codec_context.height, stream.codec_context.width = frames.shape[1:3]
         if rotation:
             stream.set_display_rotation(rotation)
         for frame in frames:
