@@ -53,7 +53,8 @@ def falls_back(layer: Layer) -> bool:
         return True
     if isinstance(layer, Convolution):
         return layer.is_int8 and layer.pad_value != 0
-    return isinstance(layer, Attention) and layer.is_int8
+    # ncnn has a shader for an int8 Gemm, but a rule keeps the layer from it.
+    return isinstance(layer, Attention | Gemm) and layer.is_int8
 
 
 def count_work(layer: Layer, inputs: Sequence[Shape], output: Shape, takes_int8: bool) -> Work:
@@ -72,9 +73,7 @@ def count_work(layer: Layer, inputs: Sequence[Shape], output: Shape, takes_int8:
     weights = weight_count(layer) if products else 0
     work.add("shader", calls=1, bytes=(read + weights) * size + written * output_size)
     if layer.is_int8 and not takes_int8:
-        # Gemm first looks for its input's peaks.
-        passes = 2 if isinstance(layer, Gemm) else 1
-        work.add("shader", calls=passes, bytes=read * (2 * passes + 1))
+        work.add("shader", calls=1, bytes=3 * read)
     if isinstance(layer, Convolution):
         if layer.is_padded:
             work.add("shader", calls=1, bytes=2 * read * size)

@@ -11,6 +11,7 @@ from ..layers.arithmetic import Binary, Scale
 from ..layers.convolution import Convolution, ConvolutionDepthWise
 from ..layers.elementwise import Unary
 from ..layers.interp import Interp
+from ..layers.matrix import Gemm
 from ..layers.pooling import Pooling
 from ..layers.reduction import Softmax
 from ..layers.regions import Crop
@@ -238,6 +239,14 @@ RULES = [
         Mask(Off.FP16),
         Layer,
         lambda x, context: context.exceeds_fp16 and not isinstance(x, Input),
+    ),
+    Rule(
+        "an int8 Gemm on the GPU",
+        "its shader may not compile, and then it crashes",
+        "Vulkan, 20261020",
+        Mask(Off.VULKAN),
+        Gemm,
+        lambda x, _: x.is_int8,
     ),
     Rule(
         "a GPU layer before the first int8 convolution, or anywhere beside other CPU layers",

@@ -123,7 +123,8 @@ def test_vulkan_charges_much_for_a_layer_that_falls_back():
     assert not falls_back(plain[0])
     assert not falls_back(sketch(32, 32, 3, pad_value=127)[0])
     assert falls_back(LAYER_TYPES["MultiHeadAttention"]("attention", int8_scale_term=2))
-    assert not falls_back(LAYER_TYPES["Gemm"]("gemm", int8_scale_term=2))
+    assert falls_back(LAYER_TYPES["Gemm"]("gemm", int8_scale_term=2))
+    assert not falls_back(LAYER_TYPES["Gemm"]("gemm"))
     assert TARGETS["vulkan"].layer_seconds(LAYER_TYPES["Squeeze"]("a"), [(1, 8)], (8,)) > 0
     assert TARGETS["vulkan"].layer_seconds(*shifted) > 5 * TARGETS["vulkan"].layer_seconds(*plain)
 

@@ -79,6 +79,28 @@ def test_the_old_arm_build_needs_the_remedy(layer):
     assert not score(graph, load_in(OLD_ARM, graph), arrays) > 25
 
 
+@pytest.mark.parametrize("build", [x for x in BUILDS if int(x[-8:]) >= 20241226])
+@pytest.mark.parametrize("release", [None, "latest"])
+def test_tokens_after_an_int8_convolution_are_right(build, release):
+    """As in a vision transformer, where the layers after the patches may go to the GPU."""
+    attention = {"embed_dim": 16, "num_heads": 2, "weight_data_size": 256}
+    linear = {"constantB": 1, "transB": 1, "constantN": 24, "constantK": 16}
+    graph = graph_of(
+        conv("patches", "data", 3, 16, stride_w=4),
+        layer_type("Reshape")("columns", ["patches"], ["columns"], w=-1, h=16),
+        layer_type("Permute")("tokens", ["columns"], ["tokens"], order_type=1),
+        layer_type("MultiHeadAttention")("mixed", ["tokens"], ["mixed"], **attention),
+        layer_type("Gemm")("wide", ["mixed"], ["wide"], **linear),
+        layer_type("GELU")("out", ["wide"], ["out"]),
+    )
+    result = quantize(graph, smooth_images(12, SHAPE), all_int8=True, ncnn=release, threads=1)
+    assert {"Convolution", "Gemm"} <= {x.type_name for x in result.graph if x.is_int8}
+    if result.record.oldest_release > int(build[-8:]):
+        pytest.skip("the file asks for a later release")
+    net = load_in(build, result.graph, (result.param, result.weights))
+    assert score(graph, net, smooth_images(2, SHAPE, seed=1)) > 25
+
+
 def test_an_older_release_stops_at_loading_an_int8_gemm():
     result = quantize(gemm_model(), [noise((8, 16), n) for n in range(6)], all_int8=True)
     assert result.record.oldest_release == 20241226

@@ -46,6 +46,12 @@ def int8(float_layer, input_scale=30.0, weight=None, requantizes=False):
     return result
 
 
+def linear(is_int8):
+    result = layer("Gemm", constantB=1, transB=1, constantN=8, constantK=16)
+    graph_of(result)
+    return result.to_int8(result.weight_scales()) if is_int8 else result
+
+
 def flat_same(**params):
     result = dense(1, kernel_h=3, pad_left=-233, **params)
     result.weight_data_size *= 3
@@ -60,6 +66,7 @@ class Case(NamedTuple):
     near_miss: list
     inputs: dict = {"x": SHAPE}  # noqa: RUF012
     knows_shapes: bool = True
+    release: int = OLDEST_RELEASE
 
 
 EMBED = {"num_output": 4, "input_dim": 9, "weight_data_size": 36}
@@ -125,6 +132,7 @@ CASES = [
         [layer("BinaryOp", op_type=2, with_scalar=1, b=7e4)],
         [layer("BinaryOp", op_type=2, with_scalar=1, b=6e4)],
     ),
+    Case("Gemm on the GPU", [linear(True)], [linear(False)], {"x": (4, 16)}, release=20241226),
     Case(
         "a GPU layer",
         [layer("TanH", output="t"), int8(dense(source="t"))],
@@ -178,7 +186,7 @@ def test_a_remedy_removes_the_fault_and_changes_no_result(case):
     graph = build(case.faulty)
     mended = mend(graph, shapes_of(graph, case))
     assert not meeting(rule_of(case), mended, case)
-    assert oldest_release(mended, shapes_of(mended, case)) == OLDEST_RELEASE
+    assert oldest_release(mended, shapes_of(mended, case)) == case.release
     assert encode_ncnn(mend(mended, shapes_of(mended, case))) == encode_ncnn(mended)
     inputs = {name: noise(shape) for name, shape in case.inputs.items()}
     if case.words == "token ids":
