@@ -246,7 +246,7 @@ RULES = [
         "Vulkan, 20261020",
         Mask(Off.VULKAN),
         Gemm,
-        lambda x, _: x.is_int8,
+        _is_int8,
     ),
     Rule(
         "a GPU layer before the first int8 convolution, or anywhere beside other CPU layers",

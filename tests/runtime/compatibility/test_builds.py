@@ -95,8 +95,6 @@ def test_tokens_after_an_int8_convolution_are_right(build, release):
     )
     result = quantize(graph, smooth_images(12, SHAPE), all_int8=True, ncnn=release, threads=1)
     assert {"Convolution", "Gemm"} <= {x.type_name for x in result.graph if x.is_int8}
-    if result.record.oldest_release > int(build[-8:]):
-        pytest.skip("the file asks for a later release")
     net = load_in(build, result.graph, (result.param, result.weights))
     assert score(graph, net, smooth_images(2, SHAPE, seed=1)) > 25
 

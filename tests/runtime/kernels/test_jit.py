@@ -62,18 +62,18 @@ def test_each_target_multiplies_in_integers(name, instruction):
     assert instruction in assembly(Gemm(dot, 4, 2, target.lanes, True, STORE_SUMS), target)
 
 
-@pytest.mark.parametrize("tiling", VARIANTS, ids=str)
-def test_the_largest_frames_do_not_skip_the_guard_page_of_windows(monkeypatch, tiling):
+def test_the_largest_frames_do_not_skip_the_guard_page_of_windows(monkeypatch):
     monkeypatch.setitem(jit._TRIPLES, "x86", "x86_64-pc-windows-msvc")
-    target = TARGETS["avx512vnni"]
-    for kernel in (
-        InputTransform(tiling, "float", target.lanes),
-        InputTransform(tiling, "words", 2 * target.lanes),
-        OutputTransform(tiling, "words", 4, target.lanes, STORE_SUMS),
-        Measure(),
-    ):
+    target, kernels = TARGETS["avx512vnni"], [Measure()]
+    for tiling in VARIANTS:
+        kernels += [
+            InputTransform(tiling, "float", target.lanes),
+            InputTransform(tiling, "words", 2 * target.lanes),
+            OutputTransform(tiling, "words", 4, target.lanes, STORE_SUMS),
+        ]
+    for kernel in kernels:
         frames = re.findall(r"subq\s+\$(\d+), %rsp", assembly(kernel, target))
-        assert sum(map(int, frames)) < 4096
+        assert sum(map(int, frames)) < 4096, kernel
 
 
 def test_the_target_can_be_lowered(monkeypatch):
